@@ -1,0 +1,1 @@
+"""Evolved IF-THEN rules."""

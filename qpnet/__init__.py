@@ -1,0 +1,1 @@
+"""Image classifiers whose reasons a clinician can check."""

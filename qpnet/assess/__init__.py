@@ -1,0 +1,1 @@
+"""Significance tests, the data audit and comparison classifiers."""

@@ -1,0 +1,1 @@
+"""Evidence for a verdict, the regions that show it, and how faithful they are."""

@@ -1,0 +1,1 @@
+"""Backbones, the patch distance and the prototype model."""

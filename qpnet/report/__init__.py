@@ -1,0 +1,1 @@
+"""Pages, plots and tables drawn from plain values."""

@@ -1,0 +1,1 @@
+"""Recipes, losses, projection and the loop."""
