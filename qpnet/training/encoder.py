@@ -1,0 +1,69 @@
+"""Runs a fixed backbone. Cached and live maps both come from here, so they are rounded alike."""
+
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qpnet.network.backbones import Backbone
+from qpnet.network.catalogue import BACKBONES
+from qpnet.network.weights import Weights
+from qpnet.training.devices import Devices
+
+MAP_TYPE = np.float16
+CPU_CHUNK = 2  # Images in one call on a CPU: their activations stay in the core's cache.
+
+
+def backbone_for(name: str, stride: int, devices: Devices, *, fixed_stem: bool = False) -> Backbone:
+    winograd = devices.on_cpu and devices.precision == "float32"
+    return Backbone(name, stride, jnp.dtype(devices.precision), winograd, fixed_stem)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _fold(backbone: Backbone, weights: Weights) -> Any:
+    return backbone.apply({"params": weights}, jnp.zeros((1, 32, 32, 3)), mutable="folded")[1]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _encode(backbone: Backbone, variables: Any, pixels: Array) -> Array:
+    maps = jnp.asarray(backbone.apply(variables, pixels)).astype(jnp.float32)
+    return jnp.minimum(maps, float(np.finfo(MAP_TYPE).max)).astype(MAP_TYPE)
+
+
+@functools.cache
+def _streams() -> ThreadPoolExecutor:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return ThreadPoolExecutor(cores, thread_name_prefix="backbone")
+
+
+def padded(array: np.ndarray, multiple: int) -> np.ndarray:
+    """Repeats the last item up to a whole number of batches."""
+    return array[np.minimum(np.arange(-(-len(array) // multiple) * multiple), len(array) - 1)]
+
+
+class Encoder:
+    def __init__(self, name: str, stride: int, weights: Weights, devices: Devices) -> None:
+        self.devices = devices
+        self.backbone = backbone_for(name, stride, devices)
+        weights = devices.replicate(weights)
+        self.variables = {"params": weights, **_fold(self.backbone, weights)}
+        # XLA spreads one small convolution over a CPU's cores poorly; a stream of chunks for each core keeps all busy.
+        self.streamed = devices.on_cpu and len(devices.members) == 1
+
+    def __call__(self, pixels: Any) -> Any:
+        """One batch of uint8 images [B, S, S, 1 or 3] to maps. `streamed` takes and returns any number, on the host."""
+        if not self.streamed:
+            return _encode(self.backbone, self.variables, pixels)
+        whole = padded(np.asarray(pixels), CPU_CHUNK)
+        chunks = np.split(np.broadcast_to(whole, (*whole.shape[:3], 3)), len(whole) // CPU_CHUNK)
+        maps = _streams().map(lambda chunk: np.asarray(_encode(self.backbone, self.variables, chunk)), chunks)
+        return np.concatenate(list(maps))[: len(pixels)]
+
+    def map_shape(self, image_size: int) -> tuple[int, int, int]:
+        spec, stride = BACKBONES[self.backbone.architecture], self.backbone.stride
+        return spec.cells(image_size, stride), spec.cells(image_size, stride), spec.channels(stride)

@@ -1,0 +1,185 @@
+"""Brings a data set's pixels, masks and maps to the devices, ahead of the step that needs them."""
+
+import copy
+import math
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from qpnet.data import cache
+from qpnet.data.settings import DataSettings
+from qpnet.progress import note, progress
+from qpnet.training.devices import Devices, gathered
+from qpnet.training.encoder import MAP_TYPE, Encoder, padded
+
+AHEAD = 3  # Batches read in advance.
+Batch = dict[str, Any]
+
+
+class Feed(NamedTuple):
+    """Rows to a device array, in two halves. Only `read` runs in the background: devices and hosts have to launch
+    their computations in one order, so `finish` stays on the caller's thread."""
+
+    read: Callable[[np.ndarray], Any]
+    finish: Callable[[Any], Array] = lambda array: array
+
+
+_take = jax.jit(lambda array, rows: array[rows])
+
+
+def feed(array: Any, devices: Devices) -> Feed:
+    """An array that fits stays on the devices, and only row numbers travel."""
+    if devices.has_room(math.prod(array.shape) * array.dtype.itemsize):
+        resident = devices.replicate(array[:])
+        return Feed(lambda rows: devices.share(rows.astype(np.int32)), lambda rows: _take(resident, rows))
+    return Feed(lambda rows: devices.share(array, rows))
+
+
+def prefetched(read: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as pool:
+        waiting: deque[Future[Any]] = deque()
+        for item in items:
+            waiting.append(pool.submit(read, item))
+            if len(waiting) > AHEAD:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+
+
+def batches(feeds: dict[str, Feed], requests: Iterable[Batch], devices: Devices) -> Iterator[Batch]:
+    """In each request, a feed's name maps to the rows wanted from it. Any other array is sent as it is."""
+
+    def read(request: Batch) -> Batch:
+        return {name: feeds[name].read(v) if name in feeds else devices.share(v) for name, v in request.items()}
+
+    for batch in prefetched(read, requests):
+        yield {name: feeds[name].finish(value) if name in feeds else value for name, value in batch.items()}
+
+
+class _Blanked:
+    """Images with everything outside their masks set to black."""
+
+    def __init__(self, pixels: np.ndarray, masks: np.ndarray) -> None:
+        self.pixels, self.masks, self.shape, self.dtype = pixels, masks, pixels.shape, pixels.dtype
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        return self.pixels[rows] * self.masks[rows][..., None]
+
+
+class Inputs:
+    """Images as a network reads them. Their maps are computed on demand, unless `cached` has stored them."""
+
+    def __init__(self, pixels: np.ndarray, masks: np.ndarray | None, encoder: Encoder) -> None:
+        self.devices, self.encoder = encoder.devices, encoder
+        self.pixels: Any = pixels if masks is None else _Blanked(pixels, masks)
+        self.masks = {} if masks is None else {"masks": feed(masks, self.devices)}
+        self._pixel_feed: list[Feed] = []  # Shared by copies, and filled at first use: cached maps never need it.
+        self._stored: Feed | None = None
+
+    @property
+    def images(self) -> Feed:
+        if not self._pixel_feed:
+            self._pixel_feed.append(feed(self.pixels, self.devices))
+        return self._pixel_feed[0]
+
+    @property
+    def maps(self) -> Feed:
+        if self._stored:
+            return self._stored
+        if self.encoder.streamed:
+            return Feed(self.pixels.__getitem__, lambda pixels: self.devices.share(self.encoder(pixels)))
+        images = self.images
+        return Feed(images.read, lambda read: self.encoder(images.finish(read)))
+
+    def through(self, encoder: Encoder) -> "Inputs":
+        """The same images under another backbone."""
+        other = copy.copy(self)
+        other.encoder, other._stored = encoder, None
+        return other
+
+    def cached(self, key: str, settings: DataSettings) -> "Inputs":
+        """Runs the backbone once over all the images, unless an earlier job has."""
+        count = self.pixels.shape[0]
+        shape = (count, *self.encoder.map_shape(self.pixels.shape[1]))
+
+        def fill(maps: np.ndarray) -> None:
+            done = 0
+            with progress("Backbone maps", count) as advance:
+                for part in self.stream(_maps_of, (), np.arange(count)):
+                    maps[done : done + len(part)] = part
+                    done += len(part)
+                    advance(len(part))
+
+        try:
+            maps = self._store(key, shape, fill, settings)
+        except cache.TooLarge as error:
+            note(f"The backbone's maps will be recomputed in each epoch, which is slower. {error}")
+            return self
+        other = copy.copy(self)
+        other._stored = feed(maps, self.devices)
+        return other
+
+    def _store(
+        self, key: str, shape: tuple[int, ...], fill: Callable[[np.ndarray], None], settings: DataSettings
+    ) -> np.ndarray:
+        if self.devices.hosts == 1:
+            return cache.cached_array("maps", key, shape, MAP_TYPE, fill, settings)
+        # Hosts compute the maps together, so none may skip the work or wait for another's lock on a shared disk.
+        try:
+            cache.make_room(math.prod(shape) * np.dtype(MAP_TYPE).itemsize, settings)
+            full = False
+        except cache.TooLarge:
+            full = True
+        if self.devices.anyone(full):
+            raise cache.TooLarge("A host has no room for them in its cache.")
+        with tempfile.TemporaryFile(dir=cache.folder(settings.cache_dir)) as file:
+            maps = np.memmap(file, MAP_TYPE, "w+", shape=shape)
+        fill(maps)
+        return maps
+
+    def stream(
+        self,
+        function: Callable[..., Any],
+        static: tuple[Any, ...],
+        rows: np.ndarray,
+        weights: Any = None,
+        **columns: np.ndarray,
+    ) -> Iterator[Any]:
+        """Yields `function(*static, weights, batch)` on the host for each batch of rows, without the padding.
+
+        A batch holds "maps", any "masks", and its part of `columns`, which have one entry for each of `rows`.
+        """
+        size, feeds = self.devices.batch, {"maps": self.maps, **self.masks}
+        compiled, weights = gathered(function, self.devices, len(static)), self.devices.replicate(weights)
+        whole = {name: padded(column, size) for name, column in (dict.fromkeys(feeds, rows) | columns).items()}
+        starts = range(0, len(rows), size)
+        requests = ({name: column[start : start + size] for name, column in whole.items()} for start in starts)
+        results = (compiled(*static, weights, batch) for batch in batches(feeds, requests, self.devices))
+        for start, result in zip(starts, prefetched(jax.device_get, results), strict=True):
+            yield jax.tree.map(lambda leaf, left=len(rows) - start: leaf[:left], result)
+
+    def sweep(
+        self,
+        function: Callable[..., Any],
+        static: tuple[Any, ...],
+        rows: np.ndarray,
+        weights: Any = None,
+        **columns: np.ndarray,
+    ) -> Any:
+        """All of `stream`, joined."""
+        return jax.tree.map(
+            lambda *parts: np.concatenate(parts), *self.stream(function, static, rows, weights, **columns)
+        )
+
+    def maps_at(self, rows: np.ndarray) -> np.ndarray:
+        return self.sweep(_maps_of, (), rows)
+
+
+def _maps_of(_: None, batch: Batch) -> Array:
+    return batch["maps"]

@@ -1,0 +1,104 @@
+"""Everything that one training needs, worked out from the settings and the data."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from qpnet.data.dataset import Dataset
+from qpnet.data.settings import DataSettings
+from qpnet.errors import require
+from qpnet.network.architecture import Architecture
+from qpnet.network.catalogue import BACKBONES, Variant
+from qpnet.network.weights import Weights, fingerprint
+from qpnet.training.devices import Devices
+from qpnet.training.encoder import Encoder
+from qpnet.training.inputs import Inputs
+from qpnet.training.projection import kinship
+from qpnet.training.recipes import Epoch, Recipe, plan
+from qpnet.training.settings import NetworkSettings, parse_shape
+
+MAPS_VERSION = 1  # Part of the cache key: raise it when the same weights would give other maps.
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    dataset: Dataset
+    inputs: Inputs
+    architecture: Architecture
+    backbone: Weights
+    recipe: Recipe
+    variant: Variant
+    batch_size: int
+    accumulate: int
+    seed: int
+
+    @property
+    def devices(self) -> Devices:
+        return self.inputs.devices
+
+    @functools.cached_property
+    def train(self) -> np.ndarray:
+        return self.dataset.rows("train")
+
+    @functools.cached_property
+    def kin(self) -> np.ndarray:
+        return kinship(self.dataset, self.architecture.per_class)
+
+    @functools.cached_property
+    def epochs(self) -> list[Epoch]:
+        return plan(self.recipe, self.variant, len(self.train), self.batch_size)
+
+    def inputs_under(self, weights: Weights) -> Inputs:
+        """The images through these weights' own backbone, if they have trained one."""
+        if "backbone" not in weights:
+            return self.inputs
+        architecture = self.architecture
+        return self.inputs.through(
+            Encoder(architecture.backbone, architecture.stride, weights["backbone"], self.devices)
+        )
+
+
+def design(
+    settings: NetworkSettings, recipe: Recipe, variant: Variant, *, classes: int, fewest: int, masked: bool
+) -> Architecture:
+    """`fewest` is the number of distinct training images of the smallest class."""
+    plain = not variant.shape and recipe.literal  # The paper's "base only": no added layers.
+    kernel = 1 if plain else settings.kernel
+    side = BACKBONES[settings.backbone].cells(settings.image_size, recipe.stride) - kernel + 1
+    if variant.shape and settings.prototype_shape not in (None, "auto"):
+        shape = parse_shape(str(settings.prototype_shape))
+    else:
+        shape = (max(min((variant.shape or (1, 1))[0], side - 1), 1),) * 2
+    per_class = min(settings.prototypes, fewest) if variant.shape else 0
+    return Architecture(
+        settings.backbone,
+        recipe.stride,
+        settings.image_size,
+        classes,
+        per_class,
+        shape,
+        depth=0 if plain else recipe.depth,
+        kernel=kernel,
+        scaled=not recipe.literal,
+        masked=masked,
+    )
+
+
+def fewest_images(dataset: Dataset) -> int:
+    train = dataset.rows("train")
+    return min(len(set(dataset.digests[train[dataset.labels[train] == c]])) for c in range(len(dataset.classes)))
+
+
+def open_inputs(
+    dataset: Dataset, architecture: Architecture, backbone: Weights, devices: Devices, cache: DataSettings | None
+) -> Inputs:
+    """With `cache`, the maps are computed once and kept."""
+    require(dataset.pixels is not None, f"{dataset.origin} is a table, and a network needs images. Use --model rules.")
+    assert dataset.pixels is not None
+    encoder = Encoder(architecture.backbone, architecture.stride, backbone, devices)
+    inputs = Inputs(dataset.pixels, dataset.masks if architecture.masked else None, encoder)
+    if cache is None:
+        return inputs
+    parts = dataset.key, architecture.masked, fingerprint(backbone), architecture.stride, devices.precision
+    return inputs.cached(str((MAPS_VERSION, *parts, devices.members[0].device_kind)), cache)

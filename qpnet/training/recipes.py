@@ -1,0 +1,86 @@
+"""The three recipes, and the list of epochs that each one comes to."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Literal
+
+from qpnet.network.catalogue import Variant
+from qpnet.training.settings import NetworkSettings
+
+LEAST_STEPS = 25  # In an epoch: a small data set is gone through several times, or the schedule would be too short.
+WARM_STEPS = 100, 400  # The warm start takes one epoch, within these bounds.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    frozen_epochs: int  # On cached maps.
+    backbone_epochs: int  # With the backbone trained too.
+    stride: int = 16
+    depth: int = 128
+    optimizer: str = "adam"
+    learning_rate: float = 3e-3
+    backbone_learning_rate: float = 3e-4
+    dropout: float = 0.2  # Of the backbone's channels.
+    patience: int = 8
+    projection_interval: int = 3  # In epochs, where prototypes are not anchored.
+    anchor: bool = True
+    literal: bool = False  # As printed: an unscaled space, random prototypes, plain argmin, no class balance.
+
+
+FROZEN = Recipe(frozen_epochs=6, backbone_epochs=0)
+RECIPES = {
+    "frozen": FROZEN,
+    "finetune": replace(FROZEN, backbone_epochs=15),
+    "paper": Recipe(0, 50, 32, 512, "sgd", 1e-2, 1e-2, 0.0, 4, projection_interval=5, anchor=False, literal=True),
+}
+
+
+def resolve(name: str, settings: NetworkSettings) -> Recipe:
+    """The named recipe, with whatever the user has set. `--epochs` counts the recipe's last stage."""
+    recipe = RECIPES[name]
+    given = {field.name: getattr(settings, field.name, None) for field in fields(recipe)}
+    given["anchor"] = recipe.anchor and settings.anchor
+    if settings.epochs and recipe.backbone_epochs:
+        given |= {"backbone_epochs": settings.epochs, "frozen_epochs": min(settings.epochs, recipe.frozen_epochs)}
+    else:
+        given["frozen_epochs"] = settings.epochs
+    return replace(recipe, **{name: value for name, value in given.items() if value is not None})
+
+
+@dataclass(frozen=True)
+class Epoch:
+    stage: Literal["warm", "frozen", "backbone"]  # Each stage has its own optimiser and schedule.
+    prototypes: Literal["none", "free", "anchored"]
+    steps: int
+    index: int  # Within the stage,
+    count: int  # which has this many epochs.
+    projects: bool = False  # At its end.
+    yields_model: bool = False  # Whether it ends on a model that may be chosen: its prototypes are real patches.
+
+    def rate(self, step: int) -> float:
+        """The share of the peak learning rate: a short ramp, then a cosine over the stage."""
+        done = (self.index * self.steps + step + 0.5) / (self.count * self.steps)
+        return min(done / 0.04, 1.0) * (1 + math.cos(math.pi * done)) / 2
+
+
+def plan(recipe: Recipe, variant: Variant, images: int, batch_size: int) -> list[Epoch]:
+    steps = max(-(-images // batch_size), LEAST_STEPS)
+    epochs = []
+    free = recipe.frozen_epochs // 3  # Epochs before anchoring.
+    if variant.shape and not recipe.literal:
+        warm = min(max(steps, WARM_STEPS[0]), WARM_STEPS[1])
+        epochs.append(Epoch("warm", "none", warm, 0, 1))
+    stages: dict[Literal["frozen", "backbone"], int] = {
+        "frozen": recipe.frozen_epochs,
+        "backbone": recipe.backbone_epochs,
+    }
+    for stage, count in stages.items():
+        for index in range(count):
+            epoch, last = Epoch(stage, "none", steps, index, count, yields_model=True), index == count - 1
+            if variant.shape and recipe.anchor and (stage == "backbone" or index >= free):
+                epoch = replace(epoch, prototypes="anchored", yields_model=last or not variant.tuned)
+            elif variant.shape:
+                projects = last or (index + 1) % (free if recipe.anchor else recipe.projection_interval) == 0
+                epoch = replace(epoch, prototypes="free", projects=projects, yields_model=projects)
+            epochs.append(epoch)
+    return epochs
