@@ -4,7 +4,6 @@ Edits are accepted as in simulated annealing. Each condition has a price, which 
 its target and falls while it is not, so weak conditions keep making room for better ones.
 """
 
-import os
 from functools import partial
 from typing import NamedTuple
 
@@ -12,27 +11,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qpnet.evo.bitlists import (
-    COLUMN,
-    INSIDE,
-    LOW,
-    OPENING,
-    BitList,
-    confusion,
-    count,
-    everyone,
-    evolve_opening,
-    first_match,
-    meeting,
-    slot_of,
-)
+from qpnet.evo.bitlists import COLUMN, LOW, OPENING, BitList, all_or_none, confusion, evolve_opening, holding, slot_of
 from qpnet.evo.blocks import FITNESS
 from qpnet.evo.differential import Evolution, pick
-from qpnet.evo.grid import EDGES, Masks
+from qpnet.evo.exact import Vacancy, best_condition, worth
+from qpnet.evo.grid import Masks
 
 SLOTS = 4
-TRIED = 8  # Columns that one exact step looks at.
-GAIN_UNITS = 2.0**28  # Gains are summed as integers, so that no device's order of addition changes the result.
+TRIED = 8  # The columns that one exact step looks at.
+# The chances of an edit: start a rule, add a condition to one, or drop one. The rest only replace a condition.
+START, ADD, DROP = 0.25, 0.2, 0.2
+SEEDED = 0.85  # A new rule usually gets a random condition first, since few rules pay with only one.
+FIRST_HEAT, LAST_HEAT = 0.3, 0.05  # In prices of a condition.
+PRICE_DRIFT = 0.005
 
 
 class Plan(NamedTuple):
@@ -42,151 +33,107 @@ class Plan(NamedTuple):
     max_rules: int
     steps: int
     ramp: float  # The share of the steps over which the target grows to `size`.
-    toll: float  # The fitness that a threshold must earn.
+    toll: float  # The fitness that each threshold must earn.
     one_sided: bool
-    p: Array
 
 
-class Chain(NamedTuple):
+class Scored(NamedTuple):
     rules: BitList
     confusion: Array
     score: Array
+
+
+class Chain(NamedTuple):
+    current: Scored
     price: Array
-    best: BitList  # The best list seen of each length.
-    best_scores: Array
+    records: Scored  # The best list seen of each length.
 
 
-def worth(table: Array, fitness: str) -> Array:
-    """Per class, the fitness gained by getting one more of its items right."""
-    classes = len(table)
-    smooth = table + 0.01 * table.sum(1, keepdims=True) / classes + 1e-3  # MCC has no slope where one class gets all.
-    slope, errors = jax.grad(FITNESS[fitness])(smooth), smooth * (1 - jnp.eye(classes))
-    return jnp.maximum(slope.diagonal() - (slope * errors).sum(1) / errors.sum(1), 1e-12)
+def _scored(rules: BitList, table: Array, plan: Plan, fitness: str) -> Scored:
+    thresholds = (rules.filled.astype(jnp.int32) + (rules.slots[..., LOW] > 1)).sum()
+    score = FITNESS[fitness](table) - plan.toll * thresholds
+    return Scored(rules, table, jnp.where(rules.filled.any(1).sum() <= plan.max_rules, score, -jnp.inf))
 
 
-def exact_step(
-    rules: BitList, rule: Array, columns: Array, worths: Array, toll: Array, one_sided: Array, masks: Masks
-) -> Array:
-    """The best condition on any of `columns` to add to a rule, given what each class's items are worth."""
-    own = jnp.arange(len(rules.slots)) == rule
-    member, present = masks.blocks.member, masks.below[0, -1]
-    meets, answers = meeting(rules.slots, masks), everyone(member.T[rules.labels] > 0)[:, None, :, 0, 0]
-    others = rules.filled.any(1) & ~own
-    with_and_without = meets[:, None] & everyone(jnp.stack([others | own, others], axis=1))
-    decided = jnp.bitwise_xor(*first_match(with_and_without, answers[:, None]))
+def _edit(rules: BitList, chances: Array, order: Array, masks: Masks, plan: Plan) -> tuple[BitList, Array, Array]:
+    """A random change to one rule. Returns the list, that rule, and its slot to refill (`SLOTS` for none)."""
+    kind, place, label, relabel, seeded = chances[:5]
+    starts, drops = (kind < START) | ~rules.filled.any(), kind > 1 - DROP
+    rule, chosen = jnp.divmod((rules.filled * order).argmax(), SLOTS)
+    rule = jnp.where(starts, rules.filled.sum(1).argmin(), rule)
+    seed = slot_of(chances[5:9], masks, plan.one_sided) * (seeded < SEEDED)
+    disturbed = (jnp.arange(SLOTS) == chosen)[:, None]
+    slots = jnp.where(starts, seed[None] * disturbed, rules.slots[rule] * ~(disturbed & drops))
 
-    worths *= masks.blocks.weight
-    per_block = worths[member.argmax(1)]
-    unit = GAIN_UNITS / (per_block * count(present, axis=0)).sum()
-    signed = (jnp.where(answers[rule, 0] > 0, per_block, -per_block) * unit).astype(jnp.int32)
-    below = (count(masks.across[columns] & decided[None, :, :, None], axis=1) * signed[None, :, None]).sum(1)
+    filled = BitList(slots, rules.labels).filled
+    wanted = filled ^ (starts | (kind < START + ADD))
+    slot = jnp.where(wanted.any() | filled.any(), (order[rule] + wanted).argmax(), SLOTS)
 
-    # The gain of bins low .. high − 1 is gain[high] − gain[low], plus the total if the condition is their outside.
-    gain = jnp.stack([-below, below])
-    base = jnp.stack([below[:, -1:], jnp.zeros_like(below[:, -1:])])
-    open_ended = gain - jnp.minimum(gain[..., :1], gain[..., 1:2])
-    closed = gain - lax.cummin(gain, axis=2) - jnp.where(one_sided, 2 * GAIN_UNITS, toll * unit).astype(jnp.int32)
-    options = jnp.stack([open_ended + base, closed + base])
-    interval, inside, tried, high = jnp.unravel_index(options.argmax(), options.shape)
-    starts = jnp.arange(EDGES) < jnp.where(interval, high, jnp.minimum(high, 2))
-    low = jnp.where(starts, gain[inside, tried], jnp.iinfo(jnp.int32).max).argmin()
-    return jnp.stack([columns[tried], low, high, inside]) * (high > 0)
+    lines = jnp.arange(len(rules.labels))
+    relabelled = (starts & (lines == rule)) | ((relabel < 0.02) & (lines == lines[-1]))
+    labels = jnp.where(relabelled, pick(label, masks.blocks.classes), rules.labels)
+    target = jnp.where(starts, pick(place, len(rules.slots)), rule)
+    rest = lines - (lines > target)
+    source = jnp.where(lines == target, rule, rest + (rest >= rule))
+    return (
+        BitList(jnp.where((source == rule)[:-1, None, None], slots[None], rules.slots[source[:-1]]), labels[source]),
+        target,
+        slot,
+    )
 
 
-def edit(rules: BitList, chances: Array, masks: Masks, plan: Plan) -> tuple[BitList, Array, Array, Array]:
-    """A random change to one rule. Returns the list, that rule, its slot to refill and the column that slot had."""
-    p = plan.p
-    rule_count, classes = len(rules.slots), len(masks.blocks.weight)
-    (kind, moves, place, label, relabels, which, first, second, source, borrows), fresh = chances[:10], chances[10:14]
-    lengths = rules.filled.sum(1)
-    born = (kind < p[0]) | (lengths.sum() == 0)
-    donor_rule, donor_slot = jnp.divmod(_pick_among(rules.filled.ravel(), source), SLOTS)
-    rule = jnp.where(born, lengths.argmin(), _pick_among(rules.filled.ravel(), which) // SLOTS)
-    slots = rules.slots[rule] * ~born
+def _trial(current: Scored, chances: Array, order: Array, masks: Masks, plan: Plan, fitness: str) -> Scored:
+    rules, rule, slot = _edit(current.rules, chances[1:], order, masks, plan)
+    refilled = (jnp.arange(len(order))[:, None] == rule) & (jnp.arange(SLOTS)[None] == slot)
+    stride = jnp.maximum(masks.columns // TRIED, 1)
+    columns = (pick(chances[0], masks.columns) + stride * jnp.arange(TRIED)) % masks.columns
+    # The slot's own column is always among them, so that a condition can move a little.
+    columns = jnp.where(
+        (jnp.arange(TRIED) == 0) & (rules.filled & refilled).any(), rules.slots[rule, slot, COLUMN], columns
+    )
 
-    # One slot is disturbed: seeded in a new rule, sometimes emptied in an old one. The exact step refills another.
-    borrowed = rules.slots[donor_rule, donor_slot]
-    borrowed = borrowed.at[INSIDE].set(borrowed[INSIDE] ^ ((first < 0.5) & (lengths.sum() > 0)))
-    seed = jnp.where(borrows < p[1], borrowed, slot_of(fresh, masks, plan.one_sided)) * (borrows < p[2])
-    filled = slots[:, 2] > 0
-    drops = ~born & (kind > 1 - p[3])
-    disturbed = jnp.arange(SLOTS) == _pick_among(filled | born, first)
-    slots = jnp.where(disturbed[:, None] & (born | drops), seed[None] * born, slots)
-    filled = slots[:, 2] > 0
-    adds = (born | (kind < p[0] + p[4])) & ~filled.all()
-    slot = jnp.where(adds, filled.argmin(), _pick_among(filled, second))
-    column = slots[slot, COLUMN]
-    dies = drops & (~filled.any() | (borrows < p[5]))
-    slots = slots.at[slot].set(0) * ~dies
-
-    lines = jnp.arange(rule_count + 1)
-    relabelled = (born & (lines == rule)) | ((relabels < 0.02) & (lines == rule_count))
-    labels = jnp.where(relabelled, pick(label, classes), rules.labels)
-    target = jnp.where(born | (moves < p[6]), pick(place, rule_count), rule)
-    without = lines - (lines > target)
-    order = jnp.where(lines == target, rule, without + (without >= rule))
-    moved = BitList(rules.slots.at[rule].set(slots)[order[:-1]], labels[order])
-    return moved, target, jnp.where(dies, SLOTS, slot), jnp.where(adds | (chances[14] < p[7]), -1, column)
+    vacancy = Vacancy.of(rules._replace(slots=rules.slots * ~refilled[..., None]), rule, masks)
+    toll = jnp.where(plan.one_sided, jnp.inf, plan.toll)
+    found = best_condition(vacancy, columns, worth(current.confusion, fitness), toll, masks)
+    rules = rules._replace(slots=jnp.where(refilled[..., None], found[None, None], rules.slots))
+    meets = holding(found, masks) & all_or_none(rules.filled[rule].any())
+    return _scored(rules, vacancy.confusion(meets, masks), plan, fitness)
 
 
-def _pick_among(allowed: Array, chance: Array) -> Array:
-    return (jnp.cumsum(allowed) > pick(chance, jnp.maximum(allowed.sum(), 1))).argmax()
+def _recorded(records: Scored, new: Scored) -> Scored:
+    better = (jnp.arange(len(records.score)) == new.rules.filled.sum()) & (new.score > records.score)
+    return jax.vmap(lambda flag, kept: jax.tree.map(partial(jnp.where, flag), new, kept))(better, records)
 
 
 def _step(key: Array, masks: Masks, plan: Plan, fitness: str, step: Array, chain: Chain) -> Chain:
-    p = plan.p
-    chances = jax.random.uniform(jax.random.fold_in(key, step), (16 + TRIED,))
-    rules, rule, slot, column = edit(chain.rules, chances, masks, plan)
-    columns = (
-        pick(chances[16], masks.columns) + jnp.arange(TRIED) * jnp.maximum(masks.columns // TRIED, 1)
-    ) % masks.columns
-    columns = jnp.where((jnp.arange(TRIED) == 0) & (column >= 0), column, columns)
-    found = exact_step(rules, rule, columns, worth(chain.confusion, fitness), plan.toll, plan.one_sided, masks)
-    # Step 0 only scores the opening.
-    rules = _choose(step > 0, rules._replace(slots=rules.slots.at[rule, slot].set(found, mode="drop")), chain.rules)
+    current, price, records = chain
+    chances = jax.random.uniform(jax.random.fold_in(key, step), (11 + current.rules.filled.size,))
+    trial = _trial(current, chances[1:11], chances[11:].reshape(-1, SLOTS), masks, plan, fitness)
 
-    table, length, before = confusion(rules, masks), rules.filled.sum(), chain.rules.filled.sum()
-    score = FITNESS[fitness](table) - plan.toll * (length + (rules.slots[..., LOW] > 1).sum())
-    score = jnp.where(rules.filled.any(1).sum() <= plan.max_rules, score, -jnp.inf)
-    record = score > chain.best_scores.at[length].get(mode="fill", fill_value=jnp.inf)
-    row = jnp.where(record, length, len(chain.best_scores))
-    best = jax.tree.map(
-        lambda kept, new: kept.at[row].set(new, mode="drop"), (chain.best, chain.best_scores), (rules, score)
-    )
-
-    done = step / plan.steps
-    heat = (chain.price + plan.toll) * (p[8] * (1 - done) + p[9] * done)
-    accepted = score - chain.score - chain.price * (length - before) >= heat * jnp.log(chances[15])
-    too_long = before > jnp.ceil(plan.size * jnp.minimum(done / plan.ramp, 1))
-    price = jnp.clip(chain.price * jnp.where(too_long, 1 + p[10], 1 - p[11]), plan.toll / 10, 0.5)
-    return Chain(*_choose(accepted, (rules, table, score), chain[:3]), price, *best)
-
-
-def _choose(flag, new, old):
-    return jax.tree.map(partial(jnp.where, flag), new, old)
+    done, length = step / plan.steps, current.rules.filled.sum()
+    heat = (price + plan.toll) * (FIRST_HEAT + (LAST_HEAT - FIRST_HEAT) * done)
+    gain = trial.score - current.score - price * (trial.rules.filled.sum() - length)
+    current = jax.tree.map(partial(jnp.where, gain > heat * jnp.log(chances[0])), trial, current)
+    too_long = length > jnp.ceil(plan.size * jnp.minimum(done / plan.ramp, 1))
+    price = jnp.clip(price * (1 + jnp.where(too_long, PRICE_DRIFT, -PRICE_DRIFT)), plan.toll / 10, 1)
+    return Chain(current, price, _recorded(records, trial))
 
 
 @partial(jax.jit, static_argnames=("capacity", "fitness", "how"))
-def search_lists(
-    keys: Array, masks: Masks, plan: Plan, capacity: int, fitness: str, how: Evolution
-) -> tuple[BitList, Array]:
-    """For each key, the best list found of each length from 0 to `capacity`, and their scores."""
-    classes = len(masks.blocks.weight)
-    rule_count = min(capacity, capacity // 2 + classes)
+def search_lists(keys: Array, masks: Masks, plan: Plan, capacity: int, fitness: str, how: Evolution) -> Scored:
+    """For each key, the best list found of each length from 0 to `capacity`. A length never seen scores −inf."""
+    spare = min(capacity, capacity // 2 + masks.blocks.classes) - OPENING[0]
     rule, slot = jnp.indices(OPENING)
     allowed = (slot * OPENING[0] + rule < plan.size) & (rule < plan.max_rules)
 
-    def run(key: Array) -> tuple[BitList, Array]:
-        key = jax.random.split(key)
-        opening = evolve_opening(key[0], masks, allowed, plan.one_sided, fitness, how)
-        spare = rule_count - OPENING[0]
-        rules = BitList(
-            jnp.pad(opening.slots, ((spare, 0), (0, SLOTS - OPENING[1]), (0, 0))), jnp.pad(opening.labels, (spare, 0))
-        )
-        best = jax.tree.map(lambda part: jnp.zeros((capacity + 1, *part.shape), part.dtype), rules)
-        unscored = jnp.full(capacity + 1, -jnp.inf, jnp.float32)
-        chain = Chain(rules, jnp.ones((classes, classes)), unscored[0], jnp.float32(0.01), best, unscored)
-        chain = lax.fori_loop(0, plan.steps, partial(_step, key[1], masks, plan, fitness), chain)
-        return chain.best, chain.best_scores
+    def run(key: Array) -> Scored:
+        first, second = jax.random.split(key)
+        opening = evolve_opening(first, masks, allowed, plan.one_sided, fitness, how)
+        slots = jnp.pad(opening.slots, ((spare, 0), (0, SLOTS - OPENING[1]), (0, 0)))
+        start = _scored(BitList(slots, jnp.pad(opening.labels, (spare, 0))), confusion(opening, masks), plan, fitness)
+        records = jax.tree.map(lambda part: jnp.repeat(part[None], capacity + 1, axis=0), start)
+        scores = jnp.where(jnp.arange(capacity + 1) == allowed.sum(), start.score, -jnp.inf)
+        chain = Chain(start, jnp.float32(0.01), records._replace(score=scores))
+        return lax.fori_loop(0, plan.steps, partial(_step, second, masks, plan, fitness), chain).records
 
     return jax.vmap(run)(keys)

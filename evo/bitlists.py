@@ -4,6 +4,7 @@ from functools import reduce
 from typing import NamedTuple
 
 import chex
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -25,29 +26,37 @@ class BitList(NamedTuple):
         return self.slots[..., HIGH] > 0
 
 
-def everyone(flag: Array) -> Array:
-    return jnp.where(flag, jnp.uint32(0xFFFFFFFF), jnp.uint32(0))[..., None, None]
+def spread(flag: Array) -> Array:
+    """A flag as a word of 32 equal bits."""
+    return jnp.where(flag, jnp.uint32(0xFFFFFFFF), jnp.uint32(0))
 
 
-def meeting(slots: Array, masks: Masks) -> Array:
-    """The rows that meet all of each rule's conditions, [R, WORDS, Q]. An empty slot lets every row through."""
+def all_or_none(flag: Array) -> Array:
+    """A flag as a set of rows."""
+    return spread(flag)[..., None, None]
 
-    def holds(slot: Array) -> Array:
-        low, high = (masks.below.at[slot[:, COLUMN], slot[:, end]].get(mode="clip") for end in (LOW, HIGH))
-        return low ^ high ^ everyone(slot[:, INSIDE] == 0)
 
-    return reduce(jnp.bitwise_and, map(holds, jnp.unstack(slots, axis=1)))
+def holding(slots: Array, masks: Masks) -> Array:
+    """The rows that meet each of some conditions. An empty slot lets every row through."""
+    low, high = (masks.below.at[slots[..., COLUMN], slots[..., end]].get(mode="clip") for end in (LOW, HIGH))
+    return low ^ high ^ all_or_none(slots[..., INSIDE] == 0)
+
+
+def meeting(rules: BitList, masks: Masks) -> Array:
+    """The rows that meet all of each rule's conditions, [R, WORDS, Q]."""
+    return reduce(jnp.bitwise_and, (holding(slots, masks) for slots in jnp.unstack(rules.slots, axis=1)))
+
+
+def overrule(before: Array, fired: Array, answer: Array) -> Array:
+    return (fired[None] & all_or_none(answer)) | (~fired[None] & before)
 
 
 def first_match(fires: Array, answers: Array) -> Array:
-    """For each row, the bit of `answers` that belongs to the first rule that fires, or else the last one."""
-
-    def overrule(later: Array, rule: tuple[Array, Array]) -> tuple[Array, None]:
-        fired, answer = rule
-        return (fired & answer) | (~fired & later), None
-
-    default = answers[-1] | jnp.zeros_like(fires[0])
-    return lax.scan(overrule, default, (fires, answers[:-1]), reverse=True, unroll=OPENING[0])[0]
+    """For each of A yes-or-no questions, the rows whose first firing line answers yes. `answers` is [R + 1, A]."""
+    result = all_or_none(answers[-1])
+    for rule in reversed(range(len(fires))):
+        result = overrule(result, fires[rule], answers[rule])
+    return result
 
 
 def count(bits: Array, axis: int) -> Array:
@@ -56,29 +65,38 @@ def count(bits: Array, axis: int) -> Array:
     return sum(map(lax.population_count, jnp.unstack(bits, axis=axis)), jnp.uint32(0)).astype(jnp.int32)
 
 
+def one_hot(labels: Array, masks: Masks) -> Array:
+    return jax.nn.one_hot(labels, masks.blocks.classes, dtype=bool)
+
+
+def tally(called: Array, masks: Masks) -> Array:
+    """The confusion matrix, from the rows given to each class."""
+    return masks.blocks.confusion(count(called & masks.present[None], axis=1))
+
+
 def confusion(rules: BitList, masks: Masks) -> Array:
-    fires = meeting(rules.slots, masks) & everyone(rules.filled.any(1))
-    answers = everyone(rules.labels[:, None] == jnp.arange(len(masks.blocks.weight))[None])
-    called = first_match(fires[:, None], answers) & masks.below[0, -1][None]
-    return masks.blocks.confusion(count(called, axis=1))
+    fires = meeting(rules, masks) & all_or_none(rules.filled.any(1))
+    return tally(first_match(fires, one_hot(rules.labels, masks)), masks)
 
 
-def slot_of(genes: Array, masks: Masks, one_sided: Array) -> Array:
+def slot_of(genes: Array, masks: Masks, one_sided: Array | bool) -> Array:
     """Four numbers in [0, 1] as a condition: its column, its two edges, and below, above, in or out."""
     column = pick(genes[..., 0], masks.columns)
     first, second = (1 + pick(genes[..., gene], masks.last[column]) for gene in (1, 2))
     kind = pick(genes[..., 3], 4)
-    interval = (kind > 1) & ~one_sided
+    interval = kind > jnp.where(one_sided, 3, 1)
     low = jnp.where(interval, jnp.minimum(first, second), 0)
     return jnp.stack([column, low, jnp.where(interval, jnp.maximum(first, second), first), kind % 2], axis=-1)
 
 
-def evolve_opening(key: Array, masks: Masks, allowed: Array, one_sided: Array, fitness: str, how: Evolution) -> BitList:
+def evolve_opening(
+    key: Array, masks: Masks, allowed: Array, one_sided: Array | bool, fitness: str, how: Evolution
+) -> BitList:
     """Plain differential evolution of a list of up to four conditions, in the `allowed` slots of `OPENING`."""
 
     def decode(genes: Array) -> BitList:
         labels, slots = jnp.split(genes, [OPENING[0] + 1])
         slots = slot_of(slots.reshape(*OPENING, 4), masks, one_sided) * allowed[..., None]
-        return BitList(slots, pick(labels, len(masks.blocks.weight)))
+        return BitList(slots, pick(labels, masks.blocks.classes))
 
     return decode(evolve(key, lambda genes: FITNESS[fitness](confusion(decode(genes), masks)), OPENING_GENES, how))

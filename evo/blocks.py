@@ -26,6 +26,10 @@ class Blocks(NamedTuple):
     member: Array  # [Q, C], 1 at the block's class.
     weight: Array  # [C], the training rows that each sampled row stands for.
 
+    @property
+    def classes(self) -> int:
+        return len(self.weight)
+
     def confusion(self, called: Array) -> Array:
         """From the rows of each block given to each class, [C, Q]. Counts up to 128 are exact at any precision."""
         return (called.astype(np.float32) @ self.member).T * self.weight[:, None]

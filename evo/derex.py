@@ -54,6 +54,7 @@ class Variable(NamedTuple):
 class Levels(NamedTuple):
     values: Array  # [V + 1, rows] of int16; the last is all zeros, for unused slots to read.
     categorical: Array  # [V]
+    present: Array  # [Q, BLOCK], false where a block is not full.
     blocks: Blocks
 
 
@@ -66,15 +67,17 @@ class Form(NamedTuple):
     operators: int
     rule_threshold: float
     literal_threshold: float
+    gaps: bool
 
     @classmethod
-    def of(cls, settings: RuleSettings, variables: int, classes: int, one_sided: bool) -> "Form":
+    def of(cls, settings: RuleSettings, variables: list[Variable], classes: int, one_sided: bool) -> "Form":
         # Work follows the slots and not the variables. A random genome overflows these less than once in 1,000 rules.
-        expected = variables * (1 - settings.literal_threshold)
-        slots = min(variables, math.ceil(expected + 4 * math.sqrt(expected)) or 1)
+        expected = len(variables) * (1 - settings.literal_threshold)
+        slots = min(len(variables), math.ceil(expected + 4 * math.sqrt(expected)) or 1)
         rules = settings.max_rules or classes
         most, operators = settings.max_conditions or rules * slots, 2 if one_sided else len(OPERATORS)
-        return cls(rules, min(slots, most), most, operators, settings.rule_threshold, settings.literal_threshold)
+        thresholds = settings.rule_threshold, settings.literal_threshold
+        return cls(rules, min(slots, most), most, operators, *thresholds, any(each.gaps for each in variables))
 
 
 class Decoded(NamedTuple):
@@ -100,11 +103,10 @@ def variables_of(columns: Columns) -> list[Variable]:
     return variables
 
 
-def levels_of(variables: list[Variable], columns: Columns, rows: np.ndarray, blocks: Blocks) -> tuple[Levels, Array]:
-    """The table as the search reads it, and which of its rows are real."""
+def levels_of(variables: list[Variable], columns: Columns, rows: np.ndarray, blocks: Blocks) -> Levels:
     values = [each.levels(columns[each.column][rows.ravel()]) for each in variables]
     categorical = np.array([each.category is not None for each in variables])
-    return Levels(np.stack([*values, np.zeros(rows.size, np.int16)]), categorical, blocks), rows >= 0
+    return Levels(np.stack([*values, np.zeros(rows.size, np.int16)]), categorical, rows >= 0, blocks)
 
 
 def decode(genes: Array, levels: Levels, form: Form) -> Decoded:
@@ -122,19 +124,19 @@ def decode(genes: Array, levels: Levels, form: Form) -> Decoded:
     first, second = pick(jnp.where(categorical, 0.5, first), LEVELS + 1), pick(second, LEVELS + 1)
     low = jnp.where(filled & (operator > 3), jnp.minimum(first, second), -2 * LEVELS)
     high = jnp.where(filled, jnp.where(operator > 3, jnp.maximum(first, second), first), 2 * LEVELS)
-    label = pick(genes[:, 1], len(levels.blocks.weight))
+    label = pick(genes[:, 1], levels.blocks.classes)
     return Decoded(active, label, filled, jnp.where(filled, variable, literals.shape[1]), operator * filled, low, high)
 
 
-def classify(rules: Decoded, values: Array) -> Array:
+def classify(rules: Decoded, values: Array, gaps: bool) -> Array:
     """Each row's class."""
     low, high, sign = (part.astype(jnp.int16) for part in (rules.low, rules.high, 1 - 2 * (rules.operator % 2)))
     ceiling = jnp.where(rules.active, 2 * LEVELS * rules.filled.any(1), -2 * LEVELS).astype(jnp.int16)
 
     def margin(rule: int, slot: int) -> Array:
         value = values.at[rules.variable[rule, slot]].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        inside = jnp.minimum(value - low[rule, slot], high[rule, slot] - value)
-        return jnp.where(value == GAP, -LEVELS, inside * sign[rule, slot])
+        inside = jnp.minimum(value - low[rule, slot], high[rule, slot] - value) * sign[rule, slot]
+        return jnp.where(value == GAP, -LEVELS, inside) if gaps else inside
 
     # Written out over rules and slots, this compiles to one pass over the rows.
     best, called = jnp.int16(-3 * LEVELS), jnp.int16(0)
@@ -144,18 +146,20 @@ def classify(rules: Decoded, values: Array) -> Array:
     return called
 
 
-def confusion(rules: Decoded, levels: Levels, present: Array) -> Array:
-    called = jnp.where(present, classify(rules, levels.values).reshape(-1, BLOCK), -1)
-    classes = jnp.arange(len(levels.blocks.weight), dtype=jnp.int16)
-    return levels.blocks.confusion((called[None] == classes[:, None, None]).sum(-1, dtype=jnp.uint8))
+def confusion(rules: Decoded, levels: Levels, gaps: bool) -> Array:
+    called = classify(rules, levels.values, gaps).reshape(-1, BLOCK)
+    classes = jnp.arange(levels.blocks.classes, dtype=jnp.int16)
+    # Broadcasting over the classes instead of looping would stop XLA from fusing `classify`.
+    counts = jax.lax.map(lambda label: ((called == label) & levels.present).sum(-1, dtype=jnp.uint8), classes)
+    return levels.blocks.confusion(counts)
 
 
 @partial(jax.jit, static_argnames=("form", "fitness", "how"))
-def search_sets(keys: Array, levels: Levels, present: Array, form: Form, fitness: str, how: Evolution) -> Decoded:
+def search_sets(keys: Array, levels: Levels, form: Form, fitness: str, how: Evolution) -> Decoded:
     """For each key, the rule set that one run of DEREx ends with."""
 
     def score(genes: Array) -> Array:
-        return FITNESS[fitness](confusion(decode(genes, levels, form), levels, present))
+        return FITNESS[fitness](confusion(decode(genes, levels, form), levels, form.gaps))
 
     genes = form.rules * (2 + 4 * len(levels.categorical))
     return jax.vmap(lambda key: decode(evolve(key, score, genes, how), levels, form))(keys)

@@ -66,19 +66,20 @@ def _window(stretches: Array) -> list[Array]:
     return [stretches[:, row, shift : shift + LENGTH] for row, shift in product(range(3), repeat=2)]
 
 
-def _clumping(pixels: Array, interior: Array) -> Array:
+def _clumping(bins: Array, interior: Array) -> Array:
     """Per bin: the interior pixels in the high 16 bits, and their neighbours of the same bin in the low 16."""
-    window = _window(_bins(pixels))
+    window = _window(bins)
     centre = window.pop(4)
     alike = sum((neighbour == centre).astype(jnp.uint8) for neighbour in window)
     tally = jnp.where(interior, (1 << 16) + jnp.int32(alike), 0)
-    return jax.vmap(lambda bins, adds: jnp.zeros(BINS, jnp.int32).at[bins].add(adds))(centre, tally)
+    cells = BINS * jnp.arange(len(bins))[:, None] + centre
+    return jnp.zeros(len(bins) * BINS, jnp.int32).at[cells].add(tally, wrap_negative_indices=False).reshape(-1, BINS)
 
 
-def _textures(pixels: Array, interior: Array) -> tuple[Array, Array]:
+def _textures(gray: Array, interior: Array) -> tuple[Array, Array]:
     """The sums of the seven magnitudes, and of their squared distances from the piece's own mean."""
     # Integer differences keep a flat image at exactly zero.
-    a, b, c, d, _, f, g, h, i = _window(sum(jnp.unstack(pixels.astype(jnp.int16), axis=1), jnp.int16(0)))
+    a, b, c, d, _, f, g, h, i = _window(gray)
     across, down, w = (c + i) - (a + g), (g + i) - (a + c), np.float32(2**0.5)
     masks = [
         (b + d + f + h) - (a + c + g + i),
@@ -100,10 +101,22 @@ def _textures(pixels: Array, interior: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
-def piece_sums(pixels: Array, interior: Array) -> tuple[Array, ...]:
-    chex.assert_shape(pixels, (len(interior), {1, 3}, 3, LENGTH + 2))
+def _pixel_sums(pixels: Array) -> tuple[Array, ...]:
+    chex.assert_shape(pixels, (BATCH, {1, 3}, 3, LENGTH + 2))
+    gray = sum(jnp.unstack(pixels.astype(jnp.int16), axis=1), jnp.int16(0))
     own = pixels[:, :, 1, 1:-1].astype(jnp.int32)
-    return _clumping(pixels, interior), *_textures(pixels, interior), own.sum(-1), (own * own).sum(-1)
+    return _bins(pixels), gray, own.sum(-1), (own * own).sum(-1)
+
+
+@jax.jit
+def _window_sums(bins: Array, gray: Array, interior: Array) -> tuple[Array, ...]:
+    return _clumping(bins, interior), *_textures(gray, interior)
+
+
+def piece_sums(pixels: np.ndarray, interior: np.ndarray) -> tuple[np.ndarray, ...]:
+    # Compiled as one, XLA would work out each pixel's bin again for all nine windows that hold it.
+    bins, gray, *colour = _pixel_sums(pixels)
+    return jax.device_get((*_window_sums(bins, gray, interior), *colour))
 
 
 def _pieces(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -143,7 +156,7 @@ def _describe_alike(images: list[np.ndarray]) -> np.ndarray:
     """For images with the same number of channels. The pieces' sums are joined on the host, in double precision."""
     sizes = np.array([image.shape[0] * image.shape[1] for image in images])[:, None]
     counts = -(-sizes[:, 0] // LENGTH)
-    batches = [jax.device_get(piece_sums(*batch)) for batch in _batches(images)]
+    batches = [piece_sums(*batch) for batch in _batches(images)]
     tally, sums, scatter, colour, squares = (
         np.concatenate(part)[: counts.sum()] for part in zip(*batches, strict=True)
     )

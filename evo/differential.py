@@ -85,8 +85,9 @@ def evolve(key: Array, fitness: Callable[[Array], Array], genes: int, how: Evolu
 
     def generation(parents: Population, number: Array) -> tuple[Population, None]:
         # One draw serves the whole generation: every use of the generator costs compilation time.
-        chances = jax.random.uniform(jax.random.fold_in(key, number), (how.population, 2 * genes + 1 + DONORS))
-        fresh, cross, start, donor = jnp.split(chances, [genes, 2 * genes, 2 * genes + 1], axis=1)
+        chances = jax.random.uniform(jax.random.fold_in(key, number), (how.population, genes + 1 + DONORS))
+        cross, start, donor = jnp.split(chances, [genes, genes + 1], axis=1)
+        fresh = jnp.modf(cross * 256)[0]  # The low bits, which have next to no say in crossover.
         crossed = crossing(cross, start[:, 0], kind, how.crossover)
         trials = jnp.where(crossed, mutants(parents, donor, scheme, how.mutation), parents.genes)
         # Clipping would pile genes up at 1, which switches conditions on. Generation 0 is all fresh.

@@ -28,6 +28,10 @@ class Masks(NamedTuple):
     columns: Array  # How many of the V are real.
     blocks: Blocks
 
+    @property
+    def present(self) -> Array:
+        return self.below[0, -1]
+
 
 @dataclass(frozen=True)
 class Grid:

@@ -19,7 +19,6 @@ from qpnet.evo.tidying import rule_set
 
 LIST_RUNS, PAPER_RUNS = 4, 25
 CAPACITY = 24  # Lists up to this long share one compiled search.
-P = np.array([0.25, 0.4, 0.85, 0.2, 0.2, 0.2, 0.1, 0.3, 0.3, 0.1, 0.01, 0.01], np.float32)
 TOLL = 0.05
 
 
@@ -47,9 +46,9 @@ def run_keys(seed: int, runs: int) -> jax.Array:
 def paper_problem(task: Task, variables: list[derex.Variable]) -> tuple[Any, ...]:
     """The arguments of `derex.search_sets` after the keys."""
     rows, blocks = lay_out(task.labels, len(task.classes), np.ones(len(task.labels), bool), len(variables), task.seed)
-    form = derex.Form.of(task.settings, len(variables), len(task.classes), task.one_sided)
+    form = derex.Form.of(task.settings, variables, len(task.classes), task.one_sided)
     levels = derex.levels_of(variables, task.columns, rows, blocks)
-    return *levels, form, task.settings.fitness, Evolution.of(task.settings)
+    return levels, form, task.settings.fitness, Evolution.of(task.settings)
 
 
 def paper_runs(task: Task) -> list[RuleSet]:
@@ -68,9 +67,9 @@ def list_masks(task: Task, use: np.ndarray) -> tuple[list[Grid], Masks]:
 
 
 def list_plan(task: Task, size: int, rows: int, curve: bool) -> Plan:
-    steps = int((600 + 200 * size) * min(1, max(rows / 5_000, 0.15)))
+    steps = int((800 + 160 * size) * min(1, max(rows / 5_000, 0.15)))
     most = task.settings.max_rules or size
-    return Plan(size, most, steps, 1.0 if curve else 0.3, float(TOLL / rows**0.5), bool(task.one_sided), P)
+    return Plan(size, most, steps, 1.0 if curve else 0.3, float(TOLL / rows**0.5), bool(task.one_sided))
 
 
 def list_runs(task: Task, use: np.ndarray, size: int, *, curve: bool = False) -> list[list[RuleSet]]:
@@ -79,7 +78,7 @@ def list_runs(task: Task, use: np.ndarray, size: int, *, curve: bool = False) ->
     grids, masks = list_masks(task, use)
     plan, how = list_plan(task, size, int(use.sum()), curve), Evolution.of(settings)
     found = search_lists(run_keys(task.seed, runs), masks, plan, max(size, CAPACITY), settings.fitness, how)
-    (slots, labels), scores = jax.device_get(found)
+    (slots, labels), _, scores = jax.device_get(found)
 
     def best(run: int, most: int) -> RuleSet:
         length = scores[run, : most + 1].argmax()
