@@ -11,7 +11,8 @@ _NUMBER_GAP_WORDS = "-", "--", "–", "—", ".", "none", "missing", "unknown", 
 NUMBER_GAPS = GAPS | {form for word in _NUMBER_GAP_WORDS for form in (word, word.upper(), word.title())}
 
 # Loosely, with any marks and a currency or percent sign: such a column is of numbers even if they cannot be read.
-NUMBER = re.compile(r"[-+−(]?[$€£]?\s?[-+−]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[%$€£)]?")
+_NO_DATE = r"(?!\d+\.\d\d?\.\d+$)"
+NUMBER = re.compile(_NO_DATE + r"[-+−(]?[$€£]?\s?[-+−]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[%$€£)]?")
 _PLAIN = {mark: re.compile(rf"[-+]?(\d+[{mark}]?\d*|[{mark}]\d+)([eE][-+]?\d+)?") for mark in ".,"}
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 

@@ -15,7 +15,9 @@ from qpnet.data.settings import WINDOWS
 from qpnet.errors import UserError, require
 
 PIXEL_ELEMENTS = "PixelData", "FloatPixelData", "DoubleFloatPixelData"
-PLACEHOLDER_ID = re.compile(r"anon(ym\w*?[a-z])?|unknown|none|n/?a|removed|0*", re.IGNORECASE)
+CHEST = re.compile("chest|lung|thora|bronch|body", re.IGNORECASE)
+NARROWEST_CHEST_WINDOW = 250  # Brains and livers are viewed through narrower ones.
+PLACEHOLDER_ID = re.compile(r"anon(ym[a-z]*)?|unknown|none|n/?a|removed|0*", re.IGNORECASE)
 
 # pydicom warns of every departure from the standard that it copes with; what it cannot cope with raises.
 warnings.filterwarnings("ignore", module=r"pydicom\.")
@@ -62,16 +64,24 @@ def _stored_values(header: pydicom.Dataset) -> np.ndarray:
 
 
 def _gray(stored: np.ndarray, header: pydicom.Dataset, window: tuple[float, float] | None) -> np.ndarray:
-    values = pixels.apply_modality_lut(stored, _frame_group(header, "PixelValueTransformationSequence"))
-    if window is None and header.get("Modality") == "CT" and values.min() < 0:
-        # The header's window differs from series to series, and a soft-tissue one would black out the lungs.
-        window = WINDOWS["lung"]
+    scale = _frame_group(header, "PixelValueTransformationSequence")
+    display = _frame_group(header, "FrameVOILUTSequence")
+    values = pixels.apply_modality_lut(stored, scale)
     if window is None:
-        display = _frame_group(header, "FrameVOILUTSequence")
-        if display.get("VOILUTSequence"):
-            return to_bytes(pixels.apply_voi(values.astype(np.int32), display), None)
         window = _header_window(display)
-    return values if window is None and values.dtype == np.uint8 else to_bytes(values, window)
+        hounsfield = header.get("Modality") == "CT" and ((scale.get("RescaleIntercept") or 0) < 0 or values.min() < 0)
+        if hounsfield and (window is None or _may_be_chest(header, window[1])):
+            # A chest's header window differs from series to series, and a soft-tissue one would black out the lungs.
+            window = WINDOWS["lung"]
+        elif display.get("VOILUTSequence"):
+            return to_bytes(pixels.apply_voi(values.astype(np.int32), display), None)
+    is_bytes = values.dtype == np.uint8 and header.get("BitsStored", 8) == 8
+    return values if window is None and is_bytes else to_bytes(values, window)
+
+
+def _may_be_chest(header: pydicom.Dataset, window_width: float) -> bool:
+    part = str(header.get("BodyPartExamined") or "")
+    return bool(CHEST.search(part)) if part else window_width >= NARROWEST_CHEST_WINDOW
 
 
 def _frame_group(header: pydicom.Dataset, name: str) -> pydicom.Dataset:

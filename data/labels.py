@@ -33,7 +33,7 @@ def with_classes(listing: Listing, origin: str, wanted: Sequence[str], known: Se
     if wanted:
         classes = _chosen(classes, wanted, origin, strict=not known)
         listing = listing.only(np.isin(listing.labels, classes))
-    require(classes, f"{origin} has no labelled items{f' of {listed(wanted)}' if wanted else ''}.")
+    require(classes, f"{origin} has no item with a label{f' among {listed(wanted)}' if wanted else ''}.")
     return replace(listing, classes=tuple(classes))
 
 

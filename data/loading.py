@@ -110,7 +110,7 @@ def _assemble_images(listing: Listing, origin: str, settings: DataSettings, size
     facts = dict(decoded.facts)
     digests, listing = facts.pop("digest"), _with_dicom_patients(listing, facts.pop("patient"))
     if settings.window is None and np.char.startswith(facts["mode"], "CT ").any():
-        listing = listing.noting("CT slices are read through the lung window; --window chooses another.")
+        listing = listing.noting("Chest CT is read through the lung window, other CT through its own; see --window.")
     names, patients = np.array([ref.path for ref in listing.refs or []]), one_spelling(listing.patients)
     # Many patients have an empty slice, and that does not make them one person.
     content = np.where(facts["blank"] & (patients != ""), "", digests)

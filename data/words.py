@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 _DIGITS = re.compile(r"[0-9]+")
-_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)[.,]0+")
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(\.0+|,00?)")
 _SPLIT = re.compile(
     r"(?:(?P<train>train(ing)?)|(?P<validation>val(id(ation)?)?|dev)|(?P<test>test(ing)?|hold[ _-]?out))"
-    r"([ _-]?(set|data|images))?",
-    re.IGNORECASE,
+    r"([ _-]?(set|data|images))?"
 )
 
 
@@ -27,7 +26,7 @@ def tidy(name: str) -> str:
 
 def folded(name: str) -> str:
     """Equal for two spellings of one name."""
-    return tidy(name).casefold()
+    return tidy(unicodedata.normalize("NFKC", name)).casefold().removesuffix(".")
 
 
 def spellings(names: Iterable[str], known: Sequence[str] = ()) -> dict[str, str]:
@@ -39,7 +38,7 @@ def spellings(names: Iterable[str], known: Sequence[str] = ()) -> dict[str, str]
 
 def split_named(name: str) -> str:
     """The split that a folder or cell names, or "" if none."""
-    match = _SPLIT.fullmatch(name.strip())
+    match = _SPLIT.fullmatch(folded(name))
     return next(split for split, text in match.groupdict().items() if text) if match else ""
 
 
