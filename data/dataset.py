@@ -41,7 +41,7 @@ class Listing:
             splits=self.splits[keep],
             patients=self.patients[keep],
             columns={name: column[keep] for name, column in self.columns.items()},
-            refs=None if self.refs is None else [self.refs[row] for row in np.flatnonzero(keep)],
+            refs=None if self.refs is None else [self.refs[row] for row in np.flatnonzero(keep).tolist()],
             table=None if self.table is None else self.table[keep],
         )
 

@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -46,7 +47,11 @@ def decode_all(refs: Sequence[ImageRef], identity: str, settings: DataSettings, 
         shape = len(facts["digest"]), size, size
         pixels = np.memmap(place / "pixels", np.uint8, "r", shape=(*shape, summary["channels"]))
         masks = np.memmap(place / "masks", bool, "r", shape=shape) if masked else None
-    return Decoded(pixels, masks, facts, summary["key"], dict(summary["unreadable"]))
+    unreadable = dict(summary["unreadable"])
+    # A file can become readable without changing, when a decoder is installed or a network drive comes back.
+    if mended := [row for row in unreadable if not isinstance(_attempt(refs[row], settings.window, size), UserError)]:
+        return decode_all(refs, f"{identity} {mended}", settings, size)
+    return Decoded(pixels, masks, facts, summary["key"], unreadable)
 
 
 def unreadable_error(causes: Sequence[str], advice: str) -> UserError:
@@ -86,12 +91,12 @@ def _fill(place: Path, refs: Sequence[ImageRef], settings: DataSettings, size: i
                 channels = 3
                 cache.make_room(len(refs) * size * size * (3 + masked), settings)
                 _widen(pixels, size * size)
-            pixels.write(image if image.shape[2] == channels else image.repeat(3, axis=2))
+            pixels.write((image if image.shape[2] == channels else image.repeat(3, axis=2)).tobytes())
             content.update(digest.encode())
             if masked:
-                inside = np.ones((size, size), bool) if mask is None else mask.view(np.uint8) > 0
+                inside = (np.ones((size, size), bool) if mask is None else mask).tobytes()
                 masks.write(inside)
-                content.update(np.packbits(inside))
+                content.update(inside)
             rows.append((*facts, digest, image.min() == image.max(), mask is not None))
     if not rows:
         raise unreadable_error([cause for _, cause in unreadable], "That is all of them.")
@@ -108,19 +113,13 @@ def _widen(file: BinaryIO, image_bytes: int) -> None:
         file.seek(start)
         gray = np.frombuffer(file.read(image_bytes), np.uint8)
         file.seek(3 * start)
-        file.write(gray.repeat(3))
+        file.write(gray.repeat(3).tobytes())
     file.seek(3 * end)
 
 
 def _examine_all(refs: Sequence[ImageRef], window: str | None, size: int) -> Iterator[Examined]:
     """In order, and only a few chunks ahead of the consumer, so that memory does not grow with the data."""
-
-    def attempt(ref: ImageRef) -> Examined:
-        try:
-            return examine(ref, window, size)
-        except UserError as error:
-            return UserError(str(error))  # The original's traceback would keep its pixels alive.
-
+    attempt = partial(_attempt, window=window, size=size)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = min(cores, MAX_THREADS)
     pending: deque[Future[list[Examined]]] = deque()
@@ -131,3 +130,10 @@ def _examine_all(refs: Sequence[ImageRef], window: str | None, size: int) -> Ite
                 results = pending.popleft().result()
                 advance(len(results))
                 yield from results
+
+
+def _attempt(ref: ImageRef, window: str | None, size: int) -> Examined:
+    try:
+        return examine(ref, window, size)
+    except UserError as error:
+        return UserError(str(error))  # The original's traceback would keep its pixels alive.

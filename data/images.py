@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from qpnet.data.files import HEAD_BYTES, is_dicom
 from qpnet.data.levels import level, to_bytes
@@ -17,6 +17,9 @@ from qpnet.errors import UserError, require
 DECODER_VERSION = 1  # Part of every cache key: raise it when any file would decode differently.
 FORMATS = "PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000"
 TIFF_PHOTOMETRIC, TIFF_WHITE_IS_ZERO = 262, 0
+OTHER_BYTE_ORDER = {
+    f"{mode};16{order}": f"{mode};16{other}" for mode in ("RGB", "RGBA") for order, other in ("BL", "LB", "NB")
+}
 
 Box = tuple[int, int, int, int]  # x0, y0, x1, y1, the maxima exclusive.
 Window = tuple[float, float] | None
@@ -49,7 +52,7 @@ class Facts(NamedTuple):
 
 def decode(ref: ImageRef, window: str | None) -> np.ndarray:
     """The cropped image at its own size, as uint8 [H, W, 1 or 3]."""
-    return np.atleast_3d(_cropped(ref, window)[0])
+    return np.atleast_3d(np.asarray(_cropped(ref, window)[0]))
 
 
 def prepare(ref: ImageRef, window: str | None, size: int) -> Prepared:
@@ -63,7 +66,7 @@ def examine(ref: ImageRef, window: str | None, size: int) -> tuple[Prepared, Fac
     if window is None:
         image = level(image)
     digest = hashlib.sha256(f"{image.size}".encode() + image.tobytes()).hexdigest()[:16]
-    pixels = np.atleast_3d(image.resize((size, size), Image.Resampling.BILINEAR))
+    pixels = np.atleast_3d(np.asarray(image.resize((size, size), Image.Resampling.BILINEAR)))
     mask = _mask(ref.mask, np.divide(box, [facts.width, facts.height] * 2), size) if ref.mask else None
     return Prepared(pixels, mask, box), facts, digest
 
@@ -93,7 +96,7 @@ def _mask(path: str, shares: np.ndarray, size: int) -> np.ndarray:
     # In a black and white mask, faint values are JPEG noise; in a mask of small numbers they are labels.
     inside = Image.fromarray(values > (31 if values.max() > 127 else 0))
     box = tuple(shares * (image.size * 2))
-    return np.asarray(inside.resize((size, size), Image.Resampling.NEAREST, box))
+    return np.asarray(inside.resize((size, size), Image.Resampling.NEAREST, box).convert("L")) > 0
 
 
 def _read(ref: ImageRef, window: Window) -> tuple[Image.Image, Facts]:
@@ -143,12 +146,15 @@ def _from_picture(file: IO[bytes], window: Window) -> tuple[Image.Image, Facts]:
     # A camera's MPO file is a JPEG with previews attached.
     frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
     require(frames == 1, f"a multi-frame {image.format} file ({frames} frames); export each frame as a file of its own")
+    low_bytes = _low_bytes(image, file)
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
     facts = Facts(*image.size, str(image.format), image.mode)
-    if image.mode[0] not in "IF":
+    if image.mode[0] not in "IF" and low_bytes is None:
         return _gray_or_rgb(image), facts
     values = np.asarray(image)
+    if low_bytes is not None:
+        values = (values.astype(np.uint16) << 8 | low_bytes)[..., :3]
     require(
         window is None or window[0] >= 0 or values.dtype.kind != "u",
         "--window has a negative centre, but this file stores no negative values, so it is not in Hounsfield units; "
@@ -158,6 +164,20 @@ def _from_picture(file: IO[bytes], window: Window) -> tuple[Image.Image, Facts]:
     # Pillow inverts only the 8-bit TIFFs that store white as zero.
     inverted = getattr(image, "tag_v2", {}).get(TIFF_PHOTOMETRIC) == TIFF_WHITE_IS_ZERO
     return Image.fromarray(255 - pixels if inverted else pixels), facts
+
+
+def _low_bytes(image: ImageFile.ImageFile, file: IO[bytes]) -> np.ndarray | None:
+    """Pillow keeps only the high byte of 16-bit colour. Decoding again in the other byte order gives the low one."""
+    layouts = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in image.tile]
+    if not layouts or layouts[0][0] not in OTHER_BYTE_ORDER:
+        return None
+    twin = Image.open(file, formats=FORMATS)
+    twin.tile = [
+        tile._replace(args=(OTHER_BYTE_ORDER[mode], *rest) if rest else OTHER_BYTE_ORDER[mode])
+        for tile, (mode, *rest) in zip(twin.tile, layouts, strict=True)
+    ]
+    twin.load()
+    return np.asarray(ImageOps.exif_transpose(twin))
 
 
 def _gray_or_rgb(image: Image.Image) -> Image.Image:

@@ -24,7 +24,7 @@ def with_classes(listing: Listing, origin: str, wanted: Sequence[str], known: Se
         listing = listing.noting(f"Read the labels {listed(merged)}.")
     if (unlabelled := listing.labels == "").any():
         first = int(unlabelled.argmax())
-        name = f"row {listing.table.index[first]}" if listing.refs is None else listing.refs[first].path
+        name = (listing.refs or [])[first].path if listing.table is None else f"row {listing.table.index[first]}"
         note = f"Left out {counted(unlabelled.sum(), 'item')} without a label, such as {name}."
         listing = listing.only(~unlabelled).noting(note)
     present = set(spelling.values()) - {""}

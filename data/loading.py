@@ -54,6 +54,7 @@ def load_for_scoring(
     """
     origin = origin_of(spec)
     listing = _one_split(read(origin, settings, Trained(features, categories)), origin, split)
+    require(listing.refs is None or not features, f"{origin} holds images, and the model was trained on a table.")
     listing = with_classes(listing, origin, settings.classes, known=classes)
     unknown = listed(repr(name) for name in listing.classes if name not in classes)
     require(
@@ -87,7 +88,7 @@ def assemble(listing: Listing, origin: str, settings: DataSettings, size: int) -
             patients=patients,
             digests=digests,
             groups=splits.link(patients),
-            key=hashlib.sha256(digests).hexdigest()[:32],
+            key=hashlib.sha256(digests.data).hexdigest()[:32],
             table=listing.table.reset_index(drop=True),
         )
     return _assemble_images(listing, origin, settings, size)

@@ -1,7 +1,7 @@
 """Which column of a sheet is the label, the path, the split and so on, and whether the sheet lists images at all."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,10 +18,11 @@ NAMES = {
     "label": ("label", "labels", "class", "classname", "target", "diagnosis", "outcome"),
     "path": ("path", "filepath", "imagepath"),
     "split": ("split",),
-    "patient": ("patient", "patientid", "subject", "subjectid"),
+    "patient": ("patient", "patientid", "subject", "subjectid", "participant", "participantid", "mrn"),
     "source": ("source",),
     "mask": ("mask", "maskpath"),
 }
+OPTIONS = {role: "--label" if role == "label" else f"--{role}-column" for role in NAMES}
 # With this many columns of fractions beside its paths, a file is a table of features such as `qpnet features` writes.
 FEATURE_COLUMNS = 16
 
@@ -103,47 +104,55 @@ def _assign(
     labelled: bool,
     trained: bool,
 ) -> Roles:
-    options = {role: "--label" if role == "label" else f"--{role}-column" for role in NAMES}
-    found = {role: flag and column(layout, flag, options[role], trained) for role, flag in flags.items()}
+    """Each role goes to the column that its flag names, else to one with a usual name, else to one with such values."""
+    found = {role: flag and column(layout, flag, OPTIONS[role], trained) for role, flag in flags.items()}
     if not labelled:  # A label's position may now be another column's.
         found["label"] = None
-    notes = []
 
-    def free() -> list[str]:
+    def free() -> dict[str, list[str]]:
         taken = {*found.values(), *ignored, *features}
-        return [name for name in layout.sample if name not in taken]
+        return {name: cells for name, cells in layout.sample.items() if name not in taken}
 
     for role, names in NAMES.items():
         found[role] = found[role] or next((name for usual in names for name in free() if bare(name) == usual), None)
-    cells = {name: layout.sample[name] for name in free() if layout.sample[name]}
-    if not found["path"]:
-        files = (
-            name for name in cells if 2 * sum(c.lower().endswith(EXTENSIONS) for c in cells[name]) > len(cells[name])
-        )
-        found["path"] = next((name for name in files if "mask" not in name.lower()), None)
-    if not found["split"]:
-        found["split"] = next((name for name in cells if all(map(split_named, cells[name]))), None)
+    found["path"] = found["path"] or _first(free(), _holds_images)
+    found["split"] = found["split"] or _first(free(), lambda _, cells: all(map(split_named, cells)))
+    if not found["split"]:  # Ids that start again in each split would look like a leak.
+        found["patient"] = found["patient"] or _first(free(), _is_repeated_id)
     if labelled and not found["label"]:
         found["label"] = _last_column(layout, free())
-    if labelled and not flags["label"] and bare(found["label"] or "") != "label":
-        notes.append(f"Took {found['label']!r} as the label; --label names another column.")
-    fractions = sum(layout.numeric(name) and not all(map(str.isdigit, layout.sample[name])) for name in free())
-    is_manifest = (
-        bool(found["path"]) and not features and (bool(flags["path"]) or trained or fractions < FEATURE_COLUMNS)
-    )
+    notes = [
+        f"Took the column {name!r} as the {role}; {OPTIONS[role]} names another."
+        for role, name in found.items()
+        if name and not flags[role] and bare(name) != role
+    ]
+    fractions = sum(layout.numeric(name) and not all(map(str.isdigit, cells)) for name, cells in free().items())
+    is_manifest = bool(found["path"] and not features and (flags["path"] or trained or fractions < FEATURE_COLUMNS))
     if found["path"] and not is_manifest and not trained:
         notes.append(f"Read as a table of features; --path-column {found['path']!r} reads the images instead.")
     rest = tuple(name for name in layout.sample if name not in ignored and name not in found.values())
     return Roles(**found, rest=rest, is_manifest=is_manifest, notes=tuple(notes))
 
 
-def _last_column(layout: Layout, free: list[str]) -> str:
+def _first(columns: dict[str, list[str]], test: Callable[[str, list[str]], bool]) -> str | None:
+    return next((name for name, cells in columns.items() if cells and test(name, cells)), None)
+
+
+def _holds_images(name: str, cells: list[str]) -> bool:
+    return "mask" not in name.lower() and 2 * sum(cell.lower().endswith(EXTENSIONS) for cell in cells) > len(cells)
+
+
+def _is_repeated_id(name: str, cells: list[str]) -> bool:
+    return bare(name) == "id" and len(set(cells)) < len(cells)
+
+
+def _last_column(layout: Layout, free: dict[str, list[str]]) -> str:
     names = list(layout.sample)
     require(
         len(names) > 1,
         f"{layout.path} has only one column. Separate its columns with commas, semicolons or tabs.",
     )
-    filled = [name for name in free if layout.sample[name]]
+    filled = [name for name, cells in free.items() if cells]
     if layout.has_header or not filled:
         raise UserError(f"{layout.path} has no column called label. Name one with --label: {listed(names, 40)}.")
     return filled[-1]

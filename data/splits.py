@@ -128,13 +128,7 @@ def _made(dataset: Dataset, chosen: np.ndarray, name: str, note: str) -> Dataset
         f"{'patients' if by_patient else dataset.noun + 's'}.",
     )
     absent = listed(repr(label) for number, label in enumerate(dataset.classes) if number not in present)
-    notes = (
-        (
-            f"The {name} set has no {dataset.noun} of {absent}: there are too few. If that is a misspelt label, correct it.",
-        )
-        if absent
-        else ()
-    )
+    notes = (f"The {name} set has no {dataset.noun} of {absent}: too few, or a misspelt label.",) if absent else ()
     return replace(dataset, notes=dataset.notes + notes)
 
 

@@ -1,6 +1,7 @@
 """`tfds:NAME`, through tensorflow-datasets but without TensorFlow."""
 
 import json
+import os
 import struct
 import sys
 from collections.abc import Iterator
@@ -60,7 +61,7 @@ def _prepared(origin: str) -> Any:
     name = origin.removeprefix("tfds:")
     try:
         with redirect_stdout(sys.stderr):
-            builder = tfds.builder(name)
+            builder = tfds.builder(name, data_dir=os.environ.get("TFDS_DATA_DIR"))  # TFDS reads it only on import.
             if not builder.is_prepared():
                 builder.download_and_prepare(file_format="array_record")
     except tfds.core.registered.DatasetNotFoundError as error:
