@@ -33,7 +33,7 @@ class Plan(NamedTuple):
     max_rules: int
     steps: int
     ramp: float  # The share of the steps over which the target grows to `size`.
-    toll: float  # The fitness that each threshold must earn.
+    toll: float  # The share of the remaining loss, 1 − fitness, that each threshold must remove.
     one_sided: bool
 
 
@@ -41,6 +41,9 @@ class Scored(NamedTuple):
     rules: BitList
     confusion: Array
     score: Array
+
+    def toll(self, plan: Plan) -> Array:
+        return -self.score * plan.toll
 
 
 class Chain(NamedTuple):
@@ -51,7 +54,7 @@ class Chain(NamedTuple):
 
 def _scored(rules: BitList, table: Array, plan: Plan, fitness: str) -> Scored:
     thresholds = (rules.filled.astype(jnp.int32) + (rules.slots[..., LOW] > 1)).sum()
-    score = FITNESS[fitness](table) - plan.toll * thresholds
+    score = (FITNESS[fitness](table) - 1.001) * (1 + plan.toll * thresholds)  # Even a perfect list pays a little.
     return Scored(rules, table, jnp.where(rules.filled.any(1).sum() <= plan.max_rules, score, -jnp.inf))
 
 
@@ -93,7 +96,7 @@ def _trial(current: Scored, chances: Array, order: Array, masks: Masks, plan: Pl
     )
 
     vacancy = Vacancy.of(rules._replace(slots=rules.slots * ~refilled[..., None]), rule, masks)
-    toll = jnp.where(plan.one_sided, jnp.inf, plan.toll)
+    toll = jnp.where(plan.one_sided, jnp.inf, current.toll(plan))
     found = best_condition(vacancy, columns, worth(current.confusion, fitness), toll, masks)
     rules = rules._replace(slots=jnp.where(refilled[..., None], found[None, None], rules.slots))
     meets = holding(found, masks) & all_or_none(rules.filled[rule].any())
@@ -111,11 +114,11 @@ def _step(key: Array, masks: Masks, plan: Plan, fitness: str, step: Array, chain
     trial = _trial(current, chances[1:11], chances[11:].reshape(-1, SLOTS), masks, plan, fitness)
 
     done, length = step / plan.steps, current.rules.filled.sum()
-    heat = (price + plan.toll) * (FIRST_HEAT + (LAST_HEAT - FIRST_HEAT) * done)
+    heat = (price + current.toll(plan)) * (FIRST_HEAT + (LAST_HEAT - FIRST_HEAT) * done)
     gain = trial.score - current.score - price * (trial.rules.filled.sum() - length)
     current = jax.tree.map(partial(jnp.where, gain > heat * jnp.log(chances[0])), trial, current)
     too_long = length > jnp.ceil(plan.size * jnp.minimum(done / plan.ramp, 1))
-    price = jnp.clip(price * (1 + jnp.where(too_long, PRICE_DRIFT, -PRICE_DRIFT)), plan.toll / 10, 1)
+    price = jnp.clip(price * (1 + jnp.where(too_long, PRICE_DRIFT, -PRICE_DRIFT)), current.toll(plan) / 10, 1)
     return Chain(current, price, _recorded(records, trial))
 
 

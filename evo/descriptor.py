@@ -6,7 +6,7 @@ pieces, K of channels and L of pixels in a piece.
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import product
+from itertools import pairwise, product
 
 import chex
 import jax
@@ -21,7 +21,7 @@ BATCH = 128
 SHORTEST = float(np.float32(1e-4))  # Blocks shorter than this are not stretched to unit length.
 GRAY_STARTS = (48, 80, 96, 128, 144, 176, 192, 224)
 
-_GRAYS = [f"gray levels {low}–{high - 1}" for low, high in zip(GRAY_STARTS, GRAY_STARTS[1:], strict=False)]
+_GRAYS = [f"gray levels {low}–{high - 1}" for low, high in pairwise(GRAY_STARTS)]
 _HUES = "red", "orange", "yellow", "green", "cyan", "blue", "purple"
 _SHADES = "dark dull", "dark vivid", "pale", "bright", "vivid"
 _COLOURS = ["black", *_GRAYS, "white", *(f"{shade} {hue}" for hue, shade in product(_HUES, _SHADES))]

@@ -11,10 +11,11 @@ from qpnet.errors import require
 from qpnet.evo.blocks import FITNESS
 from qpnet.evo.conditions import read_columns
 from qpnet.evo.rules import RuleSet
-from qpnet.evo.searches import CAPACITY, Task, list_runs, paper_runs
+from qpnet.evo.searches import CAPACITY, list_runs, paper_runs
 from qpnet.evo.settings import Recipe, RuleSettings
+from qpnet.evo.task import Task
 from qpnet.evo.tidying import tidied
-from qpnet.scores import confusion_matrix, mcc
+from qpnet.scores import mcc
 
 FOLDS = 5
 FEW_ROWS = 2_500  # With fewer, one held-out fold is too noisy to pick a size, and all folds are cheap.
@@ -62,19 +63,14 @@ def fit_rules(
         if size is None:
             size, curve = _pick_size(task, validation)
         runs = [sizes[-1] for sizes in list_runs(task, np.ones(len(table), bool), size)]
-    best = _best(task, runs, np.ones(len(table), bool))
-    runs[best] = tidied(runs[best], task.columns, len(table))
+    best = _best(task, runs)
+    runs[best] = tidied(runs[best], task)
     runs = [run.counted(task.columns, task.labels) for run in runs]
     return RuleFit(runs[best], runs, curve)
 
 
-def _confusion(task: Task, rules: RuleSet, rows: np.ndarray) -> np.ndarray:
-    called = rules.labels_of(task.columns, len(rows))
-    return confusion_matrix(task.labels[rows], called[rows], len(task.classes))
-
-
-def _best(task: Task, runs: Sequence[RuleSet], rows: np.ndarray) -> int:
-    merits = [(FITNESS[task.settings.fitness](_confusion(task, run, rows)), -run.thresholds) for run in runs]
+def _best(task: Task, runs: Sequence[RuleSet], among: np.ndarray | slice = slice(None)) -> int:
+    merits = [(task.fitness(run, among), -run.thresholds) for run in runs]
     return merits.index(max(merits))
 
 
@@ -90,13 +86,13 @@ def _pick_size(task: Task, validation: np.ndarray | None) -> tuple[int, list[dic
     """The smallest size whose held-out fitness is within half a standard error of the best."""
     if len(np.unique(task.labels)) == 1:
         return 1, []
-    most = min(max(CAPACITY, 3 * len(task.classes)), max(2 * len(task.classes), len(task.labels) // 20))
+    most = min(max(CAPACITY, 3 * len(task.classes)), max(2 * len(task.classes), task.rows // 20))
     seen, held = np.zeros((2, most, len(task.classes), len(task.classes)))
     for out in _held_out(task.labels, validation, task.seed):
         for index, runs in enumerate(zip(*list_runs(task, ~out, most, curve=True), strict=True)):
             best = runs[_best(task, runs, ~out)]
-            seen[index] += _confusion(task, best, ~out)
-            held[index] += _confusion(task, best, out)
+            seen[index] += task.confusion(best, ~out)
+            held[index] += task.confusion(best, out)
     score = FITNESS[task.settings.fitness]
     merits = score(held)
     top = held[merits.argmax()]

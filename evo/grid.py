@@ -4,6 +4,7 @@ Bin 0 holds the gaps, so edge 0 has no row below it, edge 1 the gaps, and a colu
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from qpnet.scores import Array
 
 EDGES = 64
 CUTS = EDGES - 3
+ROWS_PER_BIN, FEWEST_CUTS = 40, 15  # On a small table, finer thresholds mostly fit noise.
 WORDS = BLOCK // 32
 
 
@@ -79,13 +81,14 @@ class Grid:
 def _thresholds(values: np.ndarray, labels: np.ndarray) -> tuple[float, ...]:
     """Near quantiles of a mix in which the classes weigh alike, so that a rare class gets thresholds too."""
     distinct, place = np.unique(values, return_inverse=True)
-    if len(distinct) <= CUTS + 1:
-        cuts = [between(low, high) for low, high in zip(distinct, distinct[1:], strict=False)]
+    most = int(np.clip(len(values) // ROWS_PER_BIN, FEWEST_CUTS, CUTS))
+    if len(distinct) <= most + 1:
+        cuts = [between(low, high) for low, high in pairwise(distinct)]
     else:
         mass = np.bincount(place, 1 / np.bincount(labels)[labels])
         # A value that many rows share would otherwise use up several quantiles.
-        mass = np.cumsum(np.minimum(mass, mass.sum() / CUTS))
-        windows = (np.arange(1, CUTS + 1)[:, None] + [-0.3, 0.3]) / (CUTS + 1) * mass[-1]
+        mass = np.cumsum(np.minimum(mass, mass.sum() / most))
+        windows = (np.arange(1, most + 1)[:, None] + [-0.3, 0.3]) / (most + 1) * mass[-1]
         cuts = [_cut(distinct, first, last) for first, last in np.searchsorted(mass, windows)]
     return tuple(np.setdiff1d(cuts, distinct).tolist())
 

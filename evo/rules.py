@@ -79,6 +79,12 @@ class RuleSet:
         return list(dict.fromkeys(condition.column for condition in self.all_conditions))
 
     @property
+    def text_columns(self) -> list[str]:
+        """Those that are not compared with numbers, so that a file's "007" must stay text."""
+        numeric = {each.column for each in self.all_conditions if not each.operator.startswith("is")}
+        return [name for name in self.columns if name not in numeric]
+
+    @property
     def conditions(self) -> int:
         return len(self.all_conditions)
 
@@ -157,9 +163,7 @@ class RuleSet:
         return cls(saved["recipe"], tuple(saved["classes"]), tuple(rule(**each) for each in saved["rules"]))
 
     def _read(self, table: pd.DataFrame) -> Columns:
-        # Categories can hold anything, so they also serve a column that is only asked whether it has a value.
-        numeric = {each.column for each in self.all_conditions if not each.operator.startswith("is")}
-        return read_columns(table, {name: name not in numeric for name in self.columns})
+        return read_columns(table, {name: name in self.text_columns for name in self.columns})
 
     def _text(self, line: int) -> str:
         rule = self.rules[line]

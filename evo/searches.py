@@ -1,6 +1,5 @@
 """Each recipe's search from columns to rule sets: preparing the rows, running on all devices, reading the result."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,30 +9,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from qpnet.evo import derex
 from qpnet.evo.annealing import Plan, search_lists
 from qpnet.evo.blocks import lay_out
-from qpnet.evo.conditions import Columns, Condition
+from qpnet.evo.conditions import Condition
 from qpnet.evo.differential import Evolution
 from qpnet.evo.grid import Grid, Masks, pack
 from qpnet.evo.rules import Rule, RuleSet
-from qpnet.evo.settings import RuleSettings
+from qpnet.evo.task import Task
 from qpnet.evo.tidying import rule_set
 
 LIST_RUNS, PAPER_RUNS = 4, 25
 CAPACITY = 24  # Lists up to this long share one compiled search.
-TOLL = 0.05
-
-
-@dataclass(frozen=True)
-class Task:
-    columns: Columns
-    labels: np.ndarray
-    classes: tuple[str, ...]
-    settings: RuleSettings
-    seed: int
-    one_sided: bool = False
-
-    @property
-    def commonest(self) -> Rule:
-        return Rule((), int(np.bincount(self.labels).argmax()))
 
 
 def run_keys(seed: int, runs: int) -> jax.Array:
@@ -45,7 +29,7 @@ def run_keys(seed: int, runs: int) -> jax.Array:
 
 def paper_problem(task: Task, variables: list[derex.Variable]) -> tuple[Any, ...]:
     """The arguments of `derex.search_sets` after the keys."""
-    rows, blocks = lay_out(task.labels, len(task.classes), np.ones(len(task.labels), bool), len(variables), task.seed)
+    rows, blocks = lay_out(task.labels, len(task.classes), np.ones(task.rows, bool), len(variables), task.seed)
     form = derex.Form.of(task.settings, variables, len(task.classes), task.one_sided)
     levels = derex.levels_of(variables, task.columns, rows, blocks)
     return levels, form, task.settings.fitness, Evolution.of(task.settings)
@@ -66,17 +50,17 @@ def list_masks(task: Task, use: np.ndarray) -> tuple[list[Grid], Masks]:
     return grids, pack(grids, list(task.columns.values()), rows, blocks)
 
 
-def list_plan(task: Task, size: int, rows: int, curve: bool) -> Plan:
-    steps = int((800 + 160 * size) * min(1, max(rows / 5_000, 0.15)))
-    most = task.settings.max_rules or size
-    return Plan(size, most, steps, 1.0 if curve else 0.3, float(TOLL / rows**0.5), bool(task.one_sided))
+def list_plan(task: Task, size: int, curve: bool = False) -> Plan:
+    # Few rows allow few different lists, and a longer search would only fit their noise.
+    steps = int((800 + 160 * size) * np.clip(task.rows / 5_000, 0.15, 1))
+    return Plan(size, task.settings.max_rules or size, steps, 1.0 if curve else 0.3, task.toll, task.one_sided)
 
 
 def list_runs(task: Task, use: np.ndarray, size: int, *, curve: bool = False) -> list[list[RuleSet]]:
     """From the rows in `use`: for each run, its best list of at most 1, 2, … `size` conditions."""
     settings, runs = task.settings, task.settings.runs or LIST_RUNS
     grids, masks = list_masks(task, use)
-    plan, how = list_plan(task, size, int(use.sum()), curve), Evolution.of(settings)
+    plan, how = list_plan(task, size, curve), Evolution.of(settings)
     found = search_lists(run_keys(task.seed, runs), masks, plan, max(size, CAPACITY), settings.fitness, how)
     (slots, labels), _, scores = jax.device_get(found)
 
