@@ -65,15 +65,19 @@ def cached_array(
         fill(array)
         array.flush()
 
-    with entry(kind, f"{key} {shape} {np.dtype(dtype)}", size, build, settings) as place:
+    with entry(kind, _array_key(key, shape, dtype), size, build, settings) as place:
         return np.memmap(place / "array", dtype, "r", shape=shape)
+
+
+def holds_array(kind: str, key: str, shape: tuple[int, ...], dtype: DTypeLike, settings: DataSettings) -> bool:
+    """Whether `cached_array` would find the array without filling it."""
+    return _place(kind, _array_key(key, shape, dtype), settings).exists()
 
 
 @contextmanager
 def entry(kind: str, key: str, size: int, build: Callable[[Path], None], settings: DataSettings) -> Iterator[Path]:
     """Yields the entry's folder, safe from eviction meanwhile. If it is new, `build` writes its `size` bytes."""
-    digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
-    place = folder(settings.cache_dir) / f"{kind}-{digest}.qpnet"
+    place = _place(kind, key, settings)
     lock = _lock(place)
     try:
         lock.acquire(timeout=2)
@@ -131,6 +135,15 @@ def entries(cache_dir: str | None, without: tuple[str, ...] = ()) -> list[dict[s
 def clear(cache_dir: str | None) -> int:
     """Removes every entry that is not being written, and no other file. Returns the bytes freed."""
     return sum(item["bytes"] for item in entries(cache_dir) if _remove(Path(item["path"])))
+
+
+def _array_key(key: str, shape: tuple[int, ...], dtype: DTypeLike) -> str:
+    return f"{key} {shape} {np.dtype(dtype)}"
+
+
+def _place(kind: str, key: str, settings: DataSettings) -> Path:
+    digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
+    return folder(settings.cache_dir) / f"{kind}-{digest}.qpnet"
 
 
 def _lock(place: Path) -> FileLock:

@@ -19,8 +19,9 @@ from qpnet.errors import UserError
 from qpnet.progress import progress
 
 # Pillow, zlib and hashlib release the interpreter lock, and threads need neither a fork, which is unsafe once JAX has
-# started, nor a __main__ guard in the user's script. More than these gain little, and each holds a full-size image.
+# started, nor a __main__ guard in the user's script.
 MAX_THREADS = 8
+PIXELS_AT_ONCE = 100_000_000
 CHUNK = 16
 
 Examined = tuple[Prepared, Facts, str] | UserError
@@ -120,8 +121,7 @@ def _widen(file: BinaryIO, image_bytes: int) -> None:
 def _examine_all(refs: Sequence[ImageRef], window: str | None, size: int) -> Iterator[Examined]:
     """In order, and only a few chunks ahead of the consumer, so that memory does not grow with the data."""
     attempt = partial(_attempt, window=window, size=size)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, MAX_THREADS)
+    threads = _threads(attempt(refs[0]))
     pending: deque[Future[list[Examined]]] = deque()
     with ThreadPoolExecutor(threads) as pool, progress("Reading", len(refs)) as advance:
         for start in range(0, len(refs), CHUNK):
@@ -130,6 +130,13 @@ def _examine_all(refs: Sequence[ImageRef], window: str | None, size: int) -> Ite
                 results = pending.popleft().result()
                 advance(len(results))
                 yield from results
+
+
+def _threads(typical: Examined) -> int:
+    """Each thread holds one full-size image, so large images get fewer."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    pixels = 1 if isinstance(typical, UserError) else typical[1].width * typical[1].height
+    return min(cores, MAX_THREADS, max(PIXELS_AT_ONCE // pixels, 1))
 
 
 def _attempt(ref: ImageRef, window: str | None, size: int) -> Examined:

@@ -66,7 +66,7 @@ def _stored_values(header: pydicom.Dataset) -> np.ndarray:
 def _gray(stored: np.ndarray, header: pydicom.Dataset, window: tuple[float, float] | None) -> np.ndarray:
     scale = _frame_group(header, "PixelValueTransformationSequence")
     display = _frame_group(header, "FrameVOILUTSequence")
-    values = pixels.apply_modality_lut(stored, scale)
+    values = _rescaled(stored, scale)
     if window is None:
         window = _header_window(display)
         hounsfield = header.get("Modality") == "CT" and ((scale.get("RescaleIntercept") or 0) < 0 or values.min() < 0)
@@ -77,6 +77,14 @@ def _gray(stored: np.ndarray, header: pydicom.Dataset, window: tuple[float, floa
             return to_bytes(pixels.apply_voi(values.astype(np.int32), display), None)
     is_bytes = values.dtype == np.uint8 and header.get("BitsStored", 8) == 8
     return values if window is None and is_bytes else to_bytes(values, window)
+
+
+def _rescaled(stored: np.ndarray, scale: pydicom.Dataset) -> np.ndarray:
+    if scale.get("ModalityLUTSequence"):
+        return pixels.apply_modality_lut(stored, scale)
+    slope, intercept = float(scale.get("RescaleSlope") or 1), float(scale.get("RescaleIntercept") or 0)
+    # pydicom would use float64, which doubles the memory that a large radiograph takes.
+    return stored if (slope, intercept) == (1, 0) else stored.astype(np.float32) * slope + intercept
 
 
 def _may_be_chest(header: pydicom.Dataset, window_width: float) -> bool:

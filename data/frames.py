@@ -165,23 +165,23 @@ def _top_row(rows: list[list[str]], expected: set[str], no_header: bool) -> tupl
     filled = [sum(map(bool, row)) for row in rows]
     usual = float(np.median([count for count in filled if count]))
     wide = [number for number, count in enumerate(filled) if count > usual / 2]
-
-    def is_data(number: int) -> bool:
-        row = rows[number]
-        numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in row)
-        return 2 * numbers >= filled[number] > 1 or any(cell.lower().endswith(EXTENSIONS) for cell in row)
-
     for number in [] if no_header else wide[:TITLE_ROWS]:
         if expected & set(map(folded, rows[number])):
             return number, True
-        if is_data(number) and filled[number] >= usual:
+        is_data = _is_mostly_numbers(rows[number]) or any(cell.lower().endswith(EXTENSIONS) for cell in rows[number])
+        if is_data and filled[number] >= usual:
             break
     width = Counter(len(rows[number]) for number in wide).most_common(1)[0][0]
     top = next(number for number in wide if len(rows[number]) >= min(width, usual))
     if no_header or not _is_header(rows[top], rows[top + 1 :]):
         # A first row with many gaps is still data.
-        return next((number for number in range(top) if len(rows[number]) == width and is_data(number)), top), False
+        above = (n for n in range(top) if len(rows[n]) == width and filled[n] and _is_mostly_numbers(rows[n]))
+        return next(above, top), False
     return top, True
+
+
+def _is_mostly_numbers(row: list[str]) -> bool:
+    return 2 * sum(bool(NUMBER.fullmatch(cell)) for cell in row) >= sum(map(bool, row))
 
 
 def _is_header(row: list[str], below: list[list[str]]) -> bool:
@@ -191,6 +191,10 @@ def _is_header(row: list[str], below: list[list[str]]) -> bool:
     words = [(folded(c), cells) for c, cells in zip(row, columns, strict=True) if c not in NUMBER_GAPS]
     words = [(word, cells) for word, cells in words if not NUMBER.fullmatch(word) and word not in cells]
     if any(cells and all(NUMBER.fullmatch(cell) or cell in NUMBER_GAPS for cell in cells) for _, cells in words):
+        return True
+    # Wavelengths or years, beside a name that its column of few values never repeats.
+    steps = np.diff([int(cell) for cell in row if cell.isdecimal()])
+    if len(steps) > 1 and len(set(steps)) == 1 and steps[0] > 0 and any(2 * len(c) < len(below) for _, c in words):
         return True
     return len(words) == sum(map(bool, row)) and not any(word.endswith(EXTENSIONS) for word, _ in words)
 

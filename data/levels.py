@@ -22,7 +22,7 @@ def _own_range(values: np.ndarray) -> tuple[float, float]:
     An 8-bit picture saved in a deeper file (times 257, times 16, over 255) still has at most 256 evenly spaced values.
     It gets its original levels back, so that it reads the same in either file.
     """
-    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values.ravel()
+    finite = values.ravel() if np.isfinite(values).all() else values[np.isfinite(values)]
     if not finite.size:
         raise ValueError("none of its values is a finite number")
     low, high = float(finite.min()), float(finite.max())

@@ -15,6 +15,8 @@ from qpnet.data.words import listed, natural, spellings
 from qpnet.errors import UserError, require
 
 MAX_CATEGORIES = 200
+FOOTER_ROWS = 5
+SUMMARY = re.compile(r"((grand )?totals?|sum|mean|average|median|sd):?", re.IGNORECASE)
 ID_NAME = re.compile(
     r"(?i:(.*[ _.-])?id|index|idx|row|no\.|#|unnamed: \d+|(row|case|sample|record)[ _.-]?(id|no\.?|number))"
     r"|.*[a-z]I[dD]"
@@ -39,7 +41,7 @@ def read_table(sheet: Sheet, roles: Roles) -> Listing:
     if categorical := [repr(name) for name in features if name not in sheet.numeric]:
         notes.append(f"Read as categories: {listed(categorical)}.")
     table = pd.DataFrame(features, index=sheet.cells.index, copy=False)
-    return replace(described(sheet, roles), table=table).noting(*notes)
+    return _without_footer(replace(described(sheet, roles), table=table).noting(*notes), table)
 
 
 def known_features(sheet: Sheet, names: Sequence[str], categories: Mapping[str, Sequence[str]] | None) -> pd.DataFrame:
@@ -65,6 +67,18 @@ def row_digests(table: pd.DataFrame) -> np.ndarray:
     hashes = row_hashes(table)
     numbered = hashes.to_numpy() + hashes.groupby(hashes.to_numpy()).cumcount().to_numpy(np.uint64)
     return np.frombuffer(numbered.astype(">u8").tobytes().hex().encode(), "S16").astype("U16")
+
+
+def _without_footer(listing: Listing, table: pd.DataFrame) -> Listing:
+    """A total or a remark below the table would otherwise be a class of one row."""
+    keep = np.ones(len(table), bool)
+    for row in range(max(len(table) - FOOTER_ROWS, 0), len(table)):
+        label = listing.labels[row]
+        if label and (SUMMARY.fullmatch(label) or table.iloc[row].isna().all()):
+            keep[row] = (listing.labels == label).sum() > 1
+    if keep.all():
+        return listing
+    return listing.only(keep).noting(f"Left out as a footer: {listed(map(repr, listing.labels[~keep]))}.")
 
 
 def _counts_the_rows(sheet: Sheet, name: str) -> bool:

@@ -9,7 +9,8 @@ COARSE, FINE = 16, 64
 CANDIDATES = 3
 BLOCK_CELLS = 20_000_000
 # Any two chests correlate well in outline, so the verdict rests on the correlation of their fine detail.
-MIN_OUTLINE, MIN_DETAIL = 0.95, 0.6
+MIN_OUTLINE = 0.95
+MIN_DETAIL = {32: 0.95, 64: 0.6}  # By the image's own size: a small one has little detail to differ in.
 
 
 def near_duplicates(dataset: Dataset) -> list[list[int]]:
@@ -29,7 +30,9 @@ def near_duplicates(dataset: Dataset) -> list[list[int]]:
             if others := [other for other in others if dataset.digests[other] != dataset.digests[row]]:
                 detail = _detail(pixels[row])
                 scored.append(max((float(detail @ _detail(pixels[other])), row, other) for other in others))
-    return [[row, other] for score, row, other in sorted(scored, reverse=True) if score > MIN_DETAIL]
+    sizes = np.minimum(np.minimum(dataset.facts["width"], dataset.facts["height"]), pixels.shape[1])
+    needed = np.interp(sizes, list(MIN_DETAIL), list(MIN_DETAIL.values()))
+    return [[row, other] for score, row, other in sorted(scored, reverse=True) if score > needed[row]]
 
 
 def _shrunk(image: np.ndarray, size: int) -> Image.Image:

@@ -53,7 +53,7 @@ def test_the_entry_used_longest_ago_is_evicted_and_its_reader_goes_on():
         os.utime(entry["path"], (1e9, 1e9))
     array("a", never)
     array("c")
-    assert len(cache.entries(None)) == 2
+    assert [cache.holds_array("maps", key, (1000,), np.uint8, SMALL) for key in "abc"] == [True, False, True]
     assert array("a", never).sum() == held.sum() == 7000
 
 

@@ -47,6 +47,7 @@ SAVED_AS = {
     "category case": joined([HEADER, *changed(1, 3, "NO")]),
     "role case": CLEAN.replace("patient,label", "Patient ID,Label"),
     "index column": joined([["", *HEADER], *([str(n * 7), *row] for n, row in enumerate(ROWS))]),
+    "footer": CLEAN + ",756,18,,,Total\n\n,,,,,Source: ward 3\n",
     "unlabelled row": CLEAN + "24,50,1.0,no,p12,\n",
 }
 
@@ -209,3 +210,10 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 def test_rows_with_one_id_stay_on_one_side(sheet, read):
     dataset = read(sheet("ID,x,label\n" + "".join(f"{n // 3},{n}.5,{n % 2}\n" for n in range(60))))
     assert (len(set(dataset.groups)), list(dataset.table)) == (20, ["x"])
+
+
+@pytest.mark.parametrize(("first", "rows"), [("400,410,420,kind", 20), ("400,410,420,a", 21), (",,1,a", 21)])
+def test_a_first_row_of_numbers_is_a_header_only_beside_a_name(sheet, read, first, rows):
+    text = f"{first}\n" + "".join(f"{n * n},2,3,{'ab'[n % 2]}\n" for n in range(20))
+    dataset = read(sheet(text), label="4")
+    assert (dataset.classes, len(dataset)) == (("a", "b"), rows)
