@@ -70,7 +70,7 @@ def _gray(stored: np.ndarray, header: pydicom.Dataset, window: tuple[float, floa
     if window is None:
         window = _header_window(display)
         hounsfield = header.get("Modality") == "CT" and ((scale.get("RescaleIntercept") or 0) < 0 or values.min() < 0)
-        if hounsfield and (window is None or _may_be_chest(header, window[1])):
+        if hounsfield and (window is None or _may_be_chest_slice(header, window[1])):
             # A chest's header window differs from series to series, and a soft-tissue one would black out the lungs.
             window = WINDOWS["lung"]
         elif display.get("VOILUTSequence"):
@@ -87,7 +87,9 @@ def _rescaled(stored: np.ndarray, scale: pydicom.Dataset) -> np.ndarray:
     return stored if (slope, intercept) == (1, 0) else stored.astype(np.float32) * slope + intercept
 
 
-def _may_be_chest(header: pydicom.Dataset, window_width: float) -> bool:
+def _may_be_chest_slice(header: pydicom.Dataset, window_width: float) -> bool:
+    if "LOCALIZER" in (header.get("ImageType") or ()):  # A scout view, whose values are not those of a slice.
+        return False
     part = str(header.get("BodyPartExamined") or "")
     return bool(CHEST.search(part)) if part else window_width >= NARROWEST_CHEST_WINDOW
 

@@ -159,7 +159,12 @@ def truncated(path):
         (truncated, "damaged"),
         (lambda path: Image.new("1", (9000, 9000)).save(path, "PNG"), "limit of 80,000,000"),
         (lambda path: Image.new("1", (15000, 15000)).save(path, "PNG"), "limit of 80,000,000"),
-        (lambda path: Image.new("L", (4, 4)).save(path, "TIFF", append_images=[Image.new("L", (4, 4))]), "2 frames"),
+        (
+            lambda path: Image.new("L", (4, 4)).save(
+                path, "TIFF", save_all=True, append_images=[Image.new("L", (4, 4))]
+            ),
+            "2 frames",
+        ),
         (lambda path: Image.new("F", (4, 4), float("nan")).save(path, "TIFF"), "finite"),
     ],
 )
