@@ -27,10 +27,10 @@ def layer_shapes(backbone: str, stride: int) -> Weights:
     return jax.eval_shape(lambda x: Backbone(backbone, stride).init(jax.random.key(0), x), image)["params"]
 
 
-def load_backbone(backbone: str, stride: int, source: str | None, seed: int) -> Weights:
+def load_backbone(backbone: str, stride: int, source: str | None) -> Weights:
     source = source or BACKBONES[backbone].weights
     if source.lower() == "none":
-        return random_backbone(backbone, stride, seed)
+        return random_backbone(backbone, stride)
     path = _locate(source)
     try:
         with safe_open(path, framework="numpy") as file:
@@ -100,8 +100,9 @@ def he_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return rng.standard_normal(shape, np.float32) * np.float32(np.sqrt(2 / np.prod(shape[:-1])))
 
 
-def random_backbone(backbone: str, stride: int, seed: int) -> Weights:
-    rng = np.random.default_rng(seed)
+def random_backbone(backbone: str, stride: int) -> Weights:
+    """The same for every run, like downloaded weights, so that runs share their cached maps."""
+    rng = np.random.default_rng(0)
     spec = BACKBONES[backbone]
     last = {1: ".conv2", 4: ".conv3"}[spec.width] if spec.family == "resnet" else None
 

@@ -1,15 +1,20 @@
 """The devices that share the work. Weights are replicated on them, and batches are split between them."""
 
 import functools
+import pickle
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from qpnet.errors import UserError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -71,9 +76,27 @@ class Devices:
 
         return bool(multihost_utils.process_allgather(np.array(flag)).any())
 
-    def describe(self) -> str:
+    def on_first_host(self, action: Callable[[], T]) -> T:
+        """Does something on the first host alone, and gives every host its result or its UserError."""
+        if self.hosts == 1:
+            return action()
+        from jax.experimental.multihost_utils import broadcast_one_to_all as broadcast
+
+        outcome: Any = None
+        try:
+            outcome = action() if jax.process_index() == 0 else None
+        except UserError as error:
+            outcome = error
+        message = np.frombuffer(pickle.dumps(outcome), np.uint8)
+        outcome = pickle.loads(np.asarray(broadcast(np.resize(message, broadcast(np.int32(len(message))))), np.uint8))
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
+
+    def describe(self, *, backbone: bool = True) -> str:
         hosts = f" on {self.hosts} hosts" if self.hosts > 1 else ""
-        text = f"{len(self.members)} × {self.members[0].device_kind}{hosts}, backbone in {self.precision}"
+        text = f"{len(self.members)} × {self.members[0].device_kind}{hosts}"
+        text += f", backbone in {self.precision}" if backbone else ""
         if self.on_cpu and _gpu_present():
             text += (
                 '. An NVIDIA GPU is present but JAX cannot use it: install the extra with pip install ".[cuda]", '
@@ -96,9 +119,16 @@ def _gathered(function: Callable[..., Any], whole: NamedSharding, static: int) -
     return jax.jit(function, static_argnums=range(static), out_shardings=whole)
 
 
-def keep_compilations(folder: Path) -> None:
-    """Turns on JAX's persistent compilation cache, unless the user has set up their own."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+def join_hosts(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Without a coordinator, JAX asks the cluster manager. With one it must not, or it would still probe for one."""
+    if jax.distributed.is_initialized():
+        return
+    given: dict[str, Any] = {}
+    if coordinator:
+        given = {"cluster_detection_method": "deactivate", "coordinator_bind_address": coordinator}
+    try:
+        jax.distributed.initialize(coordinator, processes, process_id, **given)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(
+            f"The hosts could not be joined: {error} Check --coordinator, --processes and --process-id."
+        ) from error

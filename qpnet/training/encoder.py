@@ -12,9 +12,10 @@ from jax import Array
 
 from qpnet.network.backbones import Backbone
 from qpnet.network.catalogue import BACKBONES
-from qpnet.network.weights import Weights
+from qpnet.network.weights import Weights, fingerprint
 from qpnet.training.devices import Devices
 
+MAPS_VERSION = 1  # Part of the cache key: raise it when the same weights would give other maps.
 MAP_TYPE = np.float16
 CPU_CHUNK = 2  # Images in one call on a CPU: their activations stay in the core's cache.
 
@@ -50,6 +51,7 @@ class Encoder:
     def __init__(self, name: str, stride: int, weights: Weights, devices: Devices) -> None:
         self.devices = devices
         self.backbone = backbone_for(name, stride, devices)
+        self._weights = weights
         weights = devices.replicate(weights)
         self.variables = {"params": weights, **_fold(self.backbone, weights)}
         # XLA spreads one small convolution over a CPU's cores poorly; a stream of chunks for each core keeps all busy.
@@ -63,6 +65,12 @@ class Encoder:
         chunks = np.split(np.broadcast_to(whole, (*whole.shape[:3], 3)), len(whole) // CPU_CHUNK)
         maps = _streams().map(lambda chunk: np.asarray(_encode(self.backbone, self.variables, chunk)), chunks)
         return np.concatenate(list(maps))[: len(pixels)]
+
+    @property
+    def key(self) -> str:
+        """Everything beside the pixels that the maps depend on."""
+        backbone, device = self.backbone, self.devices.members[0].device_kind
+        return str((MAPS_VERSION, fingerprint(self._weights), backbone.stride, self.devices.precision, device))
 
     def map_shape(self, image_size: int) -> tuple[int, int, int]:
         spec, stride = BACKBONES[self.backbone.architecture], self.backbone.stride

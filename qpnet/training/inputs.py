@@ -103,10 +103,14 @@ class Inputs:
         other.encoder, other._stored = encoder, None
         return other
 
-    def cached(self, key: str, settings: DataSettings) -> "Inputs":
-        """Runs the backbone once over all the images, unless an earlier job has."""
+    def cached(self, pixels_key: str, settings: DataSettings, *, compute: bool = True) -> "Inputs":
+        """Runs the backbone once over all the images, unless an earlier job has. Without `compute`, only reuses."""
+        key = f"{pixels_key} {bool(self.masks)} {self.encoder.key}"
         count = self.pixels.shape[0]
         shape = (count, *self.encoder.map_shape(self.pixels.shape[1]))
+
+        if not compute and not cache.holds_array("maps", key, shape, MAP_TYPE, settings):
+            return self
 
         def fill(maps: np.ndarray) -> None:
             done = 0

@@ -7,18 +7,15 @@ import numpy as np
 
 from qpnet.data.dataset import Dataset
 from qpnet.data.settings import DataSettings
-from qpnet.errors import require
 from qpnet.network.architecture import Architecture
 from qpnet.network.catalogue import BACKBONES, Variant
-from qpnet.network.weights import Weights, fingerprint
+from qpnet.network.weights import Weights
 from qpnet.training.devices import Devices
 from qpnet.training.encoder import Encoder
 from qpnet.training.inputs import Inputs
 from qpnet.training.projection import kinship
-from qpnet.training.recipes import Epoch, Recipe, plan
+from qpnet.training.recipes import Epoch, Recipe
 from qpnet.training.settings import NetworkSettings, parse_shape
-
-MAPS_VERSION = 1  # Part of the cache key: raise it when the same weights would give other maps.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +26,7 @@ class Job:
     backbone: Weights
     recipe: Recipe
     variant: Variant
+    epochs: list[Epoch]
     batch_size: int
     accumulate: int
     seed: int
@@ -44,10 +42,6 @@ class Job:
     @functools.cached_property
     def kin(self) -> np.ndarray:
         return kinship(self.dataset, self.architecture.per_class)
-
-    @functools.cached_property
-    def epochs(self) -> list[Epoch]:
-        return plan(self.recipe, self.variant, len(self.train), self.batch_size)
 
     def inputs_under(self, weights: Weights) -> Inputs:
         """The images through these weights' own backbone, if they have trained one."""
@@ -94,11 +88,7 @@ def open_inputs(
     dataset: Dataset, architecture: Architecture, backbone: Weights, devices: Devices, cache: DataSettings | None
 ) -> Inputs:
     """With `cache`, the maps are computed once and kept."""
-    require(dataset.pixels is not None, f"{dataset.origin} is a table, and a network needs images. Use --model rules.")
     assert dataset.pixels is not None
     encoder = Encoder(architecture.backbone, architecture.stride, backbone, devices)
     inputs = Inputs(dataset.pixels, dataset.masks if architecture.masked else None, encoder)
-    if cache is None:
-        return inputs
-    parts = dataset.key, architecture.masked, fingerprint(backbone), architecture.stride, devices.precision
-    return inputs.cached(str((MAPS_VERSION, *parts, devices.members[0].device_kind)), cache)
+    return inputs if cache is None else inputs.cached(dataset.key, cache)

@@ -65,7 +65,7 @@ def train(job: Job, resumed: Progress) -> Iterator[Progress]:
     state, number, first_step, history = resumed
     while number < len(job.epochs):
         epoch = job.epochs[number]
-        state = _ready(job, epoch, state, fresh=epoch.index == first_step == 0)
+        state = ready(job, epoch, state, fresh=epoch.index == first_step == 0)
         for step, state in enumerate(steps(job, number, state, first_step), first_step + 1):  # noqa: B020
             if step < epoch.steps:
                 yield Progress(state, number, step, history)
@@ -81,7 +81,7 @@ def _exhausted(history: list[Record], patience: int) -> bool:
     return len(models) > patience and best(models)["epoch"] < models[-patience]["epoch"]
 
 
-def _ready(job: Job, epoch: Epoch, state: State, *, fresh: bool) -> State:
+def ready(job: Job, epoch: Epoch, state: State, *, fresh: bool) -> State:
     """Puts the state on the devices. A stage starts its optimiser afresh; a checkpoint holds only the optimiser's leaves."""
     program, weights = program_of(job, epoch), state.weights
     if program.backbone:
@@ -152,7 +152,7 @@ def epoch_number(job: Job, index: int) -> int:
 def check_finite(state: State) -> None:
     require(
         all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state.totals, state.weights))),
-        "The loss became NaN, so training stopped; the last good checkpoint is untouched. Train again with a lower "
+        "The loss became NaN, so training stopped; the last good checkpoint is untouched. Train into a new --out with a lower "
         "--learning-rate or --backbone-learning-rate, or with --precision float32.",
     )
 
@@ -164,8 +164,9 @@ def anchored(job: Job, state: State, inputs: Inputs, rows: np.ndarray, positions
     return state._replace(weights=state.weights | {"prototypes": vectors}, anchors=anchors)
 
 
-def _project(job: Job, state: State, inputs: Inputs, *, first: bool) -> State:
-    labels, rows = job.dataset.labels, job.train
+def project(job: Job, state: State, inputs: Inputs, *, first: bool = False, rows: np.ndarray | None = None) -> State:
+    """Moves each prototype onto its nearest training patch or, at `first`, onto one that the warm start finds telling."""
+    labels, rows = job.dataset.labels, job.train if rows is None else rows
     if first:  # One image of each kin is enough to start on, and it leaves every class as many kin as prototypes.
         rows = rows[np.unique(job.kin[rows], return_index=True)[1]]
         rows = sample(rows, labels, START_IMAGES, job.seed, least=job.architecture.per_class)
@@ -205,12 +206,12 @@ def _finish_epoch(job: Job, number: int, state: State) -> tuple[State, Record]:
     record |= {"model": epoch.yields_model, "train_loss": loss / seen, "train_accuracy": right / seen}
     state = state._replace(totals=np.zeros(3, np.float32))
     if epoch.stage == "warm":
-        return _project(job, state, inputs, first=True), record
+        return project(job, state, inputs, first=True), record
     if epoch.prototypes == "anchored":
         state = anchored(job, state, inputs, state.anchors["rows"], state.anchors["positions"])
     if epoch.projects:
         before, unprojected = survey(architecture, state.weights, inputs, rows), state.weights["prototypes"]
-        state = _project(job, state, inputs, first=False)
+        state = project(job, state, inputs)
         after = survey(architecture, state.weights, inputs, rows).logits
         record["projection"] = {
             "accuracy_before": float(np.mean(before.logits.argmax(1) == labels)),

@@ -33,6 +33,7 @@ RECIPES = {
     "finetune": replace(FROZEN, backbone_epochs=15),
     "paper": Recipe(0, 50, 32, 512, "sgd", 1e-2, 1e-2, 0.0, 4, projection_interval=5, anchor=False, literal=True),
 }
+REFIT = replace(FROZEN, frozen_epochs=2, learning_rate=FROZEN.learning_rate / 3)  # After prototypes are replaced.
 
 
 def resolve(name: str, settings: NetworkSettings) -> Recipe:
@@ -84,3 +85,11 @@ def plan(recipe: Recipe, variant: Variant, images: int, batch_size: int) -> list
                 epoch = replace(epoch, prototypes="free", projects=projects, yields_model=projects)
             epochs.append(epoch)
     return epochs
+
+
+def refit_plan(images: int, batch_size: int) -> list[Epoch]:
+    steps = min(max(-(-images // batch_size), LEAST_STEPS), WARM_STEPS[1])
+    return [
+        Epoch("frozen", "anchored", steps, index, REFIT.frozen_epochs, yields_model=True)
+        for index in range(REFIT.frozen_epochs)
+    ]

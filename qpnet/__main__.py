@@ -1,0 +1,3 @@
+from qpnet.cli import main
+
+raise SystemExit(main())
