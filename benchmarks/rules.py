@@ -62,7 +62,10 @@ def ours(train: Part, settings: RuleSettings, recipe: Recipe) -> tuple[RuleFit, 
 
 
 def sparse_loss(train: Part) -> Callable[[np.ndarray], float]:
-    """−MCC of a DEREx genome in NumPy, in float32 and touching only the literals that are on."""
+    """−MCC of a DEREx genome in NumPy, in float32 and touching only the literals that are on.
+
+    Its constants are spread evenly over each column's range, where ours follow the quantiles.
+    """
     x = train.table.to_numpy().T
     x = np.ascontiguousarray((x - x.min(1, keepdims=True)) / np.maximum(np.ptp(x, 1, keepdims=True), 1e-30), np.float32)
     positive, rows = train.labels == 1, len(train.labels)

@@ -38,14 +38,17 @@ def all_or_none(flag: Array) -> Array:
 
 def holding(slots: Array, masks: Masks) -> Array:
     """The rows that meet each of some conditions. An empty slot lets every row through."""
-    edges = slots[..., COLUMN, None] * EDGES + slots[..., LOW : HIGH + 1]
-    ends = masks.below.reshape(-1, *masks.present.shape).at[edges].get(mode="clip", wrap_negative_indices=False)
-    return ends[..., 0, :, :] ^ ends[..., 1, :, :] ^ all_or_none(slots[..., INSIDE] == 0)
+    below = masks.below.reshape(-1, *masks.present.shape)
+    low, high = (
+        below.at[slots[..., COLUMN] * EDGES + slots[..., end]].get(mode="clip", wrap_negative_indices=False)
+        for end in (LOW, HIGH)
+    )
+    return low ^ high ^ all_or_none(slots[..., INSIDE] == 0)
 
 
 def meeting(rules: BitList, masks: Masks) -> Array:
     """The rows that meet all of each rule's conditions, [R, WORDS, Q]."""
-    return reduce(jnp.bitwise_and, jnp.unstack(holding(rules.slots, masks), axis=1))
+    return reduce(jnp.bitwise_and, (holding(slots, masks) for slots in jnp.unstack(rules.slots, axis=1)))
 
 
 def overrule(before: Array, fired: Array, answer: Array) -> Array:
@@ -55,13 +58,7 @@ def overrule(before: Array, fired: Array, answer: Array) -> Array:
 def first_match(fires: Array, answers: Array) -> Array:
     """For each of A yes-or-no questions, the rows whose first firing line answers yes. `answers` is [R + 1, A]."""
     default = jnp.broadcast_to(all_or_none(answers[-1]), (answers.shape[1], *fires.shape[1:]))
-    return lax.fori_loop(
-        1,
-        len(answers),
-        lambda back, later: overrule(later, fires[-back], answers[-back - 1]),
-        default,
-        unroll=OPENING[0],
-    )
+    return lax.fori_loop(1, len(answers), lambda i, later: overrule(later, fires[-i], answers[-i - 1]), default)
 
 
 def count(bits: Array, axis: int) -> Array:

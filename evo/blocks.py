@@ -42,7 +42,7 @@ def lay_out(labels: np.ndarray, classes: int, use: np.ndarray, columns: int, see
     """
     most = min(MOST_ROWS, max(MOST_CELLS // columns, BLOCK * classes))
     quota = most if use.sum() <= most else max(most // classes, 1)
-    rows = np.full((round_up(min(len(labels), most) // BLOCK + classes), BLOCK), -1)
+    rows = np.full((round_up(min(len(labels), most) // BLOCK + classes, 8), BLOCK), -1)
     member, weight = np.zeros((len(rows), classes), np.float32), np.ones(classes, np.float32)
     random, start = np.random.default_rng(seed), 0
     for label in np.unique(labels[use]):
@@ -57,5 +57,5 @@ def lay_out(labels: np.ndarray, classes: int, use: np.ndarray, columns: int, see
     return rows, Blocks(member, weight)
 
 
-def round_up(count: int) -> int:
-    return -(-count // 8) * 8
+def round_up(count: int, step: int) -> int:
+    return -(-count // step) * step

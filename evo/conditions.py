@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ import pandas as pd
 from qpnet.errors import UserError, require
 
 Operator = Literal["<", "<=", ">", ">=", "IN", "OUT", "is", "is not", "is missing", "is present"]
-Column = np.ndarray | pd.Categorical  # Float64 with NaN for gaps, or categories named by text.
+Column: TypeAlias = np.ndarray | pd.Categorical  # Float64 with NaN for gaps, or categories named by text.
 Columns = Mapping[str, Column]
 
 _COMPARISONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jax import Array
 
 from qpnet.evo.blocks import BLOCK, FITNESS, Blocks
 from qpnet.evo.conditions import Column, Columns, Condition, Operator
@@ -21,11 +20,13 @@ from qpnet.evo.decimals import shortest
 from qpnet.evo.differential import Evolution, evolve, pick
 from qpnet.evo.rules import Rule
 from qpnet.evo.settings import RuleSettings
+from qpnet.scores import Array
 
 OPERATORS: tuple[Operator, ...] = ("<", ">", "<=", ">=", "IN", "OUT")  # Each odd one negates the one before it.
 LEVELS = 10_000  # Steps of a variable's range. Margins then fit 16 bits, which doubles the rows per instruction.
 GAP = -1
 MOST_CATEGORIES = 16
+QUANTILES = np.linspace(0, 1, 33)
 
 
 class Variable(NamedTuple):
@@ -53,6 +54,7 @@ class Variable(NamedTuple):
 
 class Levels(NamedTuple):
     values: Array  # [V + 1, rows] of int16; the last is all zeros, for unused slots to read.
+    quantiles: Array  # [V, QUANTILES], the levels that a constant's gene runs through.
     categorical: Array  # [V]
     present: Array  # [Q, BLOCK], false where a block is not full.
     blocks: Blocks
@@ -106,7 +108,18 @@ def variables_of(columns: Columns) -> list[Variable]:
 def levels_of(variables: list[Variable], columns: Columns, rows: np.ndarray, blocks: Blocks) -> Levels:
     values = [each.levels(columns[each.column][rows.ravel()]) for each in variables]
     categorical = np.array([each.category is not None for each in variables])
-    return Levels(np.stack([*values, np.zeros(rows.size, np.int16)]), categorical, rows >= 0, blocks)
+    seen = [row[(rows.ravel() >= 0) & (row != GAP)] for row in values]
+    quantiles = np.array([np.quantile(row if len(row) else 0, QUANTILES) for row in seen], np.float32)
+    quantiles[categorical] = LEVELS / 2
+    return Levels(np.stack([*values, np.zeros(rows.size, np.int16)]), quantiles, categorical, rows >= 0, blocks)
+
+
+def _constant(gene: Array, variable: Array, levels: Levels) -> Array:
+    """Genes spread over the training range as the rows do, so that few constants land where no row lies."""
+    steps = len(QUANTILES) - 1
+    step = pick(gene, steps)
+    low, high = (levels.quantiles.at[variable, end].get(mode="clip") for end in (step, step + 1))
+    return jnp.rint(low + (gene * steps - step) * (high - low)).astype(jnp.int32)
 
 
 def decode(genes: Array, levels: Levels, form: Form) -> Decoded:
@@ -121,7 +134,7 @@ def decode(genes: Array, levels: Levels, form: Form) -> Decoded:
     _, operator, first, second = jnp.unstack(jnp.take_along_axis(literals, variable[..., None], 1, mode="clip"), axis=2)
     categorical = levels.categorical.at[variable].get(mode="clip")
     operator = pick(operator, form.operators) % jnp.where(categorical, 2, len(OPERATORS))
-    first, second = pick(jnp.where(categorical, 0.5, first), LEVELS + 1), pick(second, LEVELS + 1)
+    first, second = (_constant(gene, variable, levels) for gene in (first, second))
     low = jnp.where(filled & (operator > 3), jnp.minimum(first, second), -2 * LEVELS)
     high = jnp.where(filled, jnp.where(operator > 3, jnp.maximum(first, second), first), 2 * LEVELS)
     label = pick(genes[:, 1], levels.blocks.classes)

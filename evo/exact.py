@@ -49,13 +49,15 @@ def best_condition(vacancy: Vacancy, columns: Array, worths: Array, toll: Array,
     member = masks.blocks.member.T > 0
     own = (member & vacancy.answer[:, None]).any(0)
     # The rows that the rule turns from wrong to right, or from right to wrong, if it takes them.
-    decided = jnp.bitwise_or.reduce(vacancy.otherwise & spread(member ^ own[None])[:, None] & vacancy.offered[None], 0)
+    turned = vacancy.otherwise & spread(member ^ own[None])[:, None] & vacancy.offered[None]
+    decided = jnp.bitwise_or.reduce(turned, axis=0)
     per_row = (worths * masks.blocks.weight)[member.argmax(0)]
     unit = UNITS / (per_row * count(masks.present, axis=0)).sum()
     signed = (jnp.where(own, per_row, -per_row) * unit).astype(jnp.int32)
     gains = (count(masks.across[columns] & decided[None, :, :, None], axis=1) * signed[None, :, None]).sum(1)
     tried, low, high, inside = _best_interval(gains, jnp.minimum(toll * unit, 4 * UNITS).astype(jnp.int32))
-    return jnp.stack([columns[tried], low, high, inside]) * (high > 0)
+    # At edge 0 the condition takes every row, as an empty slot does, or else none, as bins 1 .. 0 do.
+    return jnp.where(high > 0, jnp.stack([columns[tried], low, high, inside]), inside * jnp.array([0, 1, 1, 1]))
 
 
 def _best_interval(below: Array, toll: Array) -> tuple[Array, ...]:

@@ -46,6 +46,7 @@ def fit_rules(
     `labels` index `classes`. With `one_sided`, numeric conditions use only < and >.
     """
     require(recipe in get_args(Recipe), f"--recipe must be list or paper for rules, not {recipe!r}.")
+    require(seed >= 0, f"--seed must not be negative, and is {seed}.")
     require(table.size, "Rules need a table with at least one row and one column besides the label.")
     require(len(labels) == len(table), f"The table has {len(table):,} rows but {len(labels):,} labels.")
     require(
@@ -56,7 +57,9 @@ def fit_rules(
     task = Task(read_columns(table, kinds), np.asarray(labels, np.int64), tuple(classes), settings, seed, one_sided)
 
     curve: list[dict[str, float]] = []
-    if recipe == "paper":
+    if len(np.unique(labels)) == 1:
+        runs = [RuleSet(recipe, task.classes, (task.commonest,))]
+    elif recipe == "paper":
         runs = paper_runs(task)
     else:
         size = settings.max_conditions
@@ -84,8 +87,6 @@ def _held_out(labels: np.ndarray, validation: np.ndarray | None, seed: int) -> l
 
 def _pick_size(task: Task, validation: np.ndarray | None) -> tuple[int, list[dict[str, float]]]:
     """The smallest size whose held-out fitness is within half a standard error of the best."""
-    if len(np.unique(task.labels)) == 1:
-        return 1, []
     most = min(max(CAPACITY, 3 * len(task.classes)), max(2 * len(task.classes), task.rows // 20))
     seen, held = np.zeros((2, most, len(task.classes), len(task.classes)))
     for out in _held_out(task.labels, validation, task.seed):

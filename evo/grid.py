@@ -22,7 +22,7 @@ WORDS = BLOCK // 32
 
 
 class Masks(NamedTuple):
-    """A set of rows is [WORDS, Q] of uint32. V is the number of columns, rounded up."""
+    """A set of rows is [WORDS, Q] of uint32. V is the number of columns, rounded up to share compilations."""
 
     below: Array  # [V, EDGES, WORDS, Q]
     across: Array  # [V, WORDS, Q, EDGES], the same bits, for counting at all edges at once.
@@ -114,7 +114,7 @@ def _ordered_categories(values: pd.Categorical, labels: np.ndarray) -> tuple[str
 
 
 def pack(grids: list[Grid], columns: list[Column], rows: np.ndarray, blocks: Blocks) -> Masks:
-    below = np.zeros((round_up(len(grids)), EDGES, WORDS, len(rows)), np.uint32)
+    below = np.zeros((round_up(len(grids), 64), EDGES, WORDS, len(rows)), np.uint32)
     last = np.ones(len(below), np.int32)
     for index, (grid, values) in enumerate(zip(grids, columns, strict=True)):
         bins = np.where(rows < 0, EDGES, grid.bins(values[rows.ravel()]).reshape(rows.shape)).astype(np.uint8)

@@ -157,7 +157,7 @@ class RuleSet:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "RuleSet":
         def rule(conditions: list[dict[str, Any]], label: int, counts: list[int]) -> Rule:
-            read = (Condition(**each | {"constants": tuple(each["constants"])}) for each in conditions)
+            read = (replace(Condition(**each), constants=tuple(each["constants"])) for each in conditions)
             return Rule(tuple(read), label, tuple(counts))
 
         return cls(saved["recipe"], tuple(saved["classes"]), tuple(rule(**each) for each in saved["rules"]))

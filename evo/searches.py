@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from qpnet.errors import require
 from qpnet.evo import derex
 from qpnet.evo.annealing import Plan, search_lists
 from qpnet.evo.blocks import lay_out
@@ -17,6 +18,7 @@ from qpnet.evo.task import Task
 from qpnet.evo.tidying import rule_set
 
 LIST_RUNS, PAPER_RUNS = 4, 25
+MOST_VARIABLES, MOST_SLOTS = 2_000, 400
 CAPACITY = 24  # Lists up to this long share one compiled search.
 
 
@@ -31,6 +33,13 @@ def paper_problem(task: Task, variables: list[derex.Variable]) -> tuple[Any, ...
     """The arguments of `derex.search_sets` after the keys."""
     rows, blocks = lay_out(task.labels, len(task.classes), np.ones(task.rows, bool), len(variables), task.seed)
     form = derex.Form.of(task.settings, variables, len(task.classes), task.one_sided)
+    require(form.rules > 1, "--recipe paper has no ELSE line of its own, so --max-rules must be at least 2.")
+    require(
+        len(variables) <= MOST_VARIABLES and form.rules * form.slots <= MOST_SLOTS,
+        f"--recipe paper takes up to {MOST_VARIABLES:,} variables and {MOST_SLOTS} conditions, and this search has "
+        f"{len(variables):,} and room for {form.rules * form.slots:,}. Use --recipe list, or fewer columns, "
+        "a lower --max-rules or a higher --literal-threshold.",
+    )
     levels = derex.levels_of(variables, task.columns, rows, blocks)
     return levels, form, task.settings.fitness, Evolution.of(task.settings)
 
@@ -52,7 +61,8 @@ def list_masks(task: Task, use: np.ndarray) -> tuple[list[Grid], Masks]:
 
 def list_plan(task: Task, size: int, curve: bool = False) -> Plan:
     # Few rows allow few different lists, and a longer search would only fit their noise.
-    steps = int((800 + 160 * size) * np.clip(task.rows / 5_000, 0.15, 1))
+    effort = np.clip(task.rows / 5_000, 0.15, 1) * np.clip(len(task.columns) / 64, 1, 32)
+    steps = int((800 + 160 * size) * effort)
     return Plan(size, task.settings.max_rules or size, steps, 1.0 if curve else 0.3, task.toll, task.one_sided)
 
 
@@ -66,13 +76,13 @@ def list_runs(task: Task, use: np.ndarray, size: int, *, curve: bool = False) ->
 
     def best(run: int, most: int) -> RuleSet:
         length = scores[run, : most + 1].argmax()
-        rules = _read_list(slots[run, length], labels[run, length], grids) if length else [task.commonest]
+        rules = read_list(slots[run, length], labels[run, length], grids) if length else [task.commonest]
         return rule_set("list", task.classes, rules)
 
     return [[best(run, most) for most in range(1, size + 1)] for run in range(runs)]
 
 
-def _read_list(slots: np.ndarray, labels: np.ndarray, grids: list[Grid]) -> list[Rule]:
+def read_list(slots: np.ndarray, labels: np.ndarray, grids: list[Grid]) -> list[Rule]:
     rules = []
     for rule, label in zip(slots.tolist(), labels.tolist(), strict=False):
         parts = [grids[column].condition(low, high, bool(inside)) for column, low, high, inside in rule if high]
