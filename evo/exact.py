@@ -65,8 +65,9 @@ def _best_interval(below: Array, toll: Array) -> tuple[Array, ...]:
     # Bins low .. high − 1 gain rising[high] − rising[low]. Their outside gains the total less that.
     rising = jnp.stack([-below, below])
     base = jnp.stack([below[:, -1:], jnp.zeros_like(below[:, -1:])])
-    one_threshold = rising - jnp.minimum(rising[..., :1], rising[..., 1:2])  # With the gaps, or without.
-    options = jnp.stack([one_threshold + base, rising - lax.cummin(rising, axis=2) - toll + base])
+    lowest = lax.cummin(rising, axis=2)
+    one_threshold = rising - jnp.maximum(lowest, lowest[..., 1:2])  # From edge 0 or 1: with the gaps, or without.
+    options = jnp.stack([one_threshold + base, rising - lowest - toll + base])
     closed, inside, column, high = jnp.unravel_index(options.argmax(), options.shape)
     starts = jnp.arange(EDGES) < jnp.where(closed, high, jnp.minimum(high, 2))
     return column, jnp.where(starts, rising[inside, column], jnp.iinfo(jnp.int32).max).argmin(), high, inside
