@@ -94,9 +94,8 @@ def _textures(gray: Array, interior: Array) -> tuple[Array, Array]:
     inside = interior.astype(jnp.float32)
     pixel_count = jnp.maximum(inside.sum(-1, keepdims=True), 1)
     sums = [size.sum(-1, keepdims=True) for size in sizes]
-    scatter = [
-        jnp.square(size - inside * (total / pixel_count)).sum(-1) for size, total in zip(sizes, sums, strict=True)
-    ]
+    centred = [size - inside * (total / pixel_count) for size, total in zip(sizes, sums, strict=True)]
+    scatter = [jnp.einsum("bl,bl->b", each, each, precision="highest") for each in centred]
     return jnp.concatenate(sums, axis=1), jnp.stack(scatter, axis=1)
 
 
