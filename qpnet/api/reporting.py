@@ -29,7 +29,10 @@ def write_report(path: Path, dataset: Dataset, fitted: "Fitted", scores: dict[st
             "evidence_places": review.places,
         }
         scores["impure"] = [card.id for card in review.cards if card.impure]
-        scores["findings"] = [*scores["findings"], *_border_findings(review.places)]
+        scores["findings"] = [
+            *scores["findings"],
+            *(_border_finding(line) for line in review.places if line["suspect"]),
+        ]
     rows, answers = dataset.rows("validation"), fitted.validation
     mistakes, curves = [], {}
     if answers is not None:
@@ -53,19 +56,18 @@ def write_report(path: Path, dataset: Dataset, fitted: "Fitted", scores: dict[st
     return scores | {"report": path.name}
 
 
-def _border_findings(places: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [
-        {
-            "kind": "border-evidence",
-            "message": f"{line['border']:.0%} of the evidence for {line['class']} lies on the image's border or on blank "
-            f"padding, against {line['border_by_chance']:.0%} by chance. The model may be reading marks or framing "
-            "instead of anatomy. Look at that class's prototypes; then train with --masks, crop the images, or reject "
-            "those prototypes with `qpnet revise`.",
-            "details": line,
-        }
-        for line in places
-        if line["suspect"]
-    ]
+def _border_finding(line: dict[str, Any]) -> dict[str, Any]:
+    message = (
+        f"{line['border']:.0%} of the evidence for {line['class']} lies on the image's border or on blank padding "
+        f"({line['border_by_chance']:.0%} would by chance)"
+    )
+    if line["frame"] is not None:
+        message += f", and swapping the outer frame for another class's takes away {line['frame']:.0%} of its lead"
+    message += (
+        ". The model may be reading marks or framing instead of anatomy. Look at that class's prototypes; then train "
+        "with --masks, crop the images, or reject those prototypes with `qpnet revise`."
+    )
+    return {"kind": "border-evidence", "message": message, "details": line}
 
 
 def _most_confident_mistakes(dataset: Dataset, rows: np.ndarray, answers: Answers) -> np.ndarray:

@@ -12,7 +12,7 @@ from qpnet.api.rule_models import Measurer, RuleModel, column_ranges
 from qpnet.api.training import Fitted, Fitter
 from qpnet.data.dataset import Dataset
 from qpnet.data.loading import load_unsplit
-from qpnet.data.record import restore
+from qpnet.data.record import outline
 from qpnet.data.settings import DataSettings
 from qpnet.errors import require
 from qpnet.evo.features import informative
@@ -37,20 +37,16 @@ def inherit(data: str, settings: Settings) -> tuple[Dataset, Settings]:
     require(not clashes, f"{refusal}, so {', '.join(clashes)} cannot differ. Leave that out.")
     settings = replace(settings, **{name: getattr(folder.settings, name) for name in names})
     given = load_unsplit(data, settings, size=settings.image_size)
-    stored = folder.data
-    same = given.digests.tolist() == stored["digests"] and given.labels.tolist() == stored["labels"]
-    require(same, f"{refusal}, but {data} holds other images or labels. Give {stored['origin']}.")
-    if not given.synthetic and given.refs and given.refs[0].content is None:  # The files may have moved.
-        stored = stored | {
-            "origin": given.origin,
-            "names": given.names.tolist(),
-            "masks": [ref.mask for ref in given.refs],
-        }
-    dataset = restore(stored, settings, size=settings.image_size)
-    differs = (given.splits != "") & ((given.splits == "test") != (dataset.splits == "test"))
-    made = "test" not in given.splits  # The run then took its test images from the ones called train.
-    require(made or not differs.any(), f"{refusal}, but {data} puts {differs.sum():,} images on the other side of it.")
-    return dataset, settings
+    stored = outline(folder.data)
+    # Images are matched by content, so their files may have moved or be listed in another order.
+    ours, theirs = (np.lexsort((each.splits == "test", each.digests)) for each in (stored, given))
+    contents = [np.sort(np.char.add(each.digests, np.array(each.classes)[each.labels])) for each in (stored, given)]
+    require(np.array_equal(*contents), f"{refusal}, but {data} holds other images or labels. Give {stored.origin}.")
+    splits = np.empty_like(stored.splits)
+    splits[theirs] = stored.splits[ours]
+    moved = int(((given.splits == "test") != (splits == "test")).sum()) if "test" in given.splits else 0
+    require(not moved, f"{refusal}, but {data} puts {moved:,} images on the other side of it.")
+    return replace(given, splits=splits, notes=stored.notes), settings
 
 
 def rule_fitter(dataset: Dataset, settings: Settings) -> Fitter:

@@ -55,7 +55,8 @@ def distance_stage(devices: Devices, batch: int, prototypes: int = 30, depth: in
 class NetworkStages:
     """Stages are made on demand, since each costs a compilation."""
 
-    def __init__(self, settings: Settings, devices: Devices, scratch: Path) -> None:
+    def __init__(self, settings: Settings, devices: Devices, scratch: Path, weights: Weights | None = None) -> None:
+        self.weights = weights
         self.settings, self.devices = replace(settings, cache_dir=str(scratch / "cache")), devices
         self.images = write_phantoms(
             scratch / "images", devices.batch * (1 if devices.on_cpu else 3), settings.image_size, 0
@@ -71,7 +72,7 @@ class NetworkStages:
         architecture = design(
             settings, recipe, variant, classes=len(dataset.classes), fewest=fewest_images(dataset), masked=False
         )
-        backbone = random_backbone(settings.backbone, recipe.stride)
+        backbone = self.weights or random_backbone(settings.backbone, recipe.stride)
         inputs = open_inputs(dataset, architecture, backbone, self.devices, settings)
         return Job(
             dataset, inputs, architecture, backbone, recipe, variant, [], settings.batch_size, settings.accumulate, 0

@@ -28,10 +28,10 @@ from qpnet.training.devices import Devices
 RUN_IMAGES, RUN_ROWS = 32, 100_000  # For each class of phantom; for a model of a table.
 
 
-def timed(call: Callable[[], Any], seconds: float) -> tuple[float, float]:
-    """The first call's time, which includes compiling, and the median of at least three later ones."""
+def timed(call: Callable[[], Any], seconds: float, least: int = 3) -> tuple[float, float]:
+    """The first call's time, which includes compiling, and the median of the later ones."""
     times: list[float] = []
-    while len(times) < 4 or sum(times[1:]) < seconds:
+    while len(times) <= least or sum(times[1:]) < seconds:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, logit, stdtrit
+from scipy.special import expit, logit, ndtri, stdtrit
 
 from qpnet import scores
 
@@ -11,7 +11,7 @@ REPLICATES = 1000
 Interval = list[float]
 
 
-def _quantile(groups: int) -> float:
+def _quantile(groups: float) -> float:
     return float(stdtrit(max(groups - 1, 1), 0.975))
 
 
@@ -26,10 +26,13 @@ def proportion_interval(hits: np.ndarray, groups: np.ndarray) -> Interval | None
     if not len(hits):
         return None
     share = float(hits.mean())
-    variance, count = _variance((hits - share) / len(hits), groups)
+    members, sizes = np.unique(groups, return_inverse=True, return_counts=True)[1:]
+    # The jackknife: how far the share moves when a group is left out. Uneven groups count as fewer even ones.
+    moves = np.bincount(members, hits - share) / np.maximum(len(hits) - sizes, 1)
+    variance, count = np.square(moves).sum() * (1 - 1 / len(sizes)), len(hits) ** 2 / np.square(sizes).sum()
     # With no mistake, or nothing else, the spread is unknown, and each group counts once.
     size = min(share * (1 - share) / variance, len(hits)) if variance > 1e-18 else count
-    z = _quantile(count) if count < len(hits) else _quantile(10**9)
+    size, z = (size, _quantile(count)) if count < len(hits) else (len(hits), float(ndtri(0.975)))
     centre, half = share + z**2 / (2 * size), z * (share * (1 - share) / size + z**2 / (4 * size**2)) ** 0.5
     return np.clip(np.array([centre - half, centre + half]) / (1 + z**2 / size), 0, 1).tolist()
 

@@ -3,11 +3,25 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import qpnet
 from qpnet.errors import UserError
 from qpnet.progress import note
+
+
+@contextmanager
+def _reserved_output() -> Iterator[None]:
+    """Standard output is for the result alone. Some libraries print to it from C, so that goes to standard error."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     try:
         command = parse(COMMANDS, name, rest)
-        result = command.run()
+        with _reserved_output():
+            result = command.run()
         if not getattr(command, "silent", False):
             print(json.dumps(result, allow_nan=False) if command.json else command.text(result), flush=True)
     except UserError as error:

@@ -8,6 +8,7 @@ from tyro.conf import FlagCreatePairsOff, Positional, Suppress, arg
 
 import qpnet
 from qpnet.cli import text
+from qpnet.cli.parsing import split_commas
 from qpnet.data.settings import DataSettings
 from qpnet.errors import require
 from qpnet.settings import Settings
@@ -30,7 +31,8 @@ class Command:
 
     def typed(self, options: Any) -> dict[str, Any]:
         """Only what was typed, so that a TOML file or a run's own settings supply the rest."""
-        return {name: value for name, value in asdict(options).items() if name in self.given}
+        typed = {name: value for name, value in asdict(options).items() if name in self.given}
+        return {name: split_commas(value) if isinstance(value, tuple) else value for name, value in typed.items()}
 
 
 def _of_run(run: Any) -> Result:

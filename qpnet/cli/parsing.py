@@ -21,27 +21,15 @@ def parse(commands: Mapping[str, type], name: str, arguments: list[str]) -> Any:
     require(name in commands, f"There is no command {name!r}.{close} `qpnet --help` lists them.")
     import tyro
 
-    registry = tyro.constructors.ConstructorRegistry()
-    registry.primitive_rule(_text_rule)
     config = tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone
-    command: Any = tyro.cli(commands[name], args=arguments, prog=f"qpnet {name}", config=config, registry=registry)
+    command: Any = tyro.cli(commands[name], args=arguments, prog=f"qpnet {name}", config=config)
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
     command.given = typed | {word.removeprefix("no_") for word in typed}
+    for field, value in vars(command).items():  # A list option takes `A,B` as well as `A B`.
+        if isinstance(value, tuple):
+            setattr(command, field, split_commas(value))
     return command
 
 
-def _text_rule(info: Any) -> Any:
-    """A list option takes `A,B` as well as `A B`. Paths are a `list`, so that their commas stay."""
-    import tyro
-
-    if info.type != tuple[str, ...]:
-        return None
-    return tyro.constructors.PrimitiveConstructorSpec(
-        nargs="*",
-        metavar="A,B",
-        instance_from_str=lambda words: tuple(
-            part.strip() for word in words for part in word.split(",") if part.strip()
-        ),
-        is_instance=lambda value: isinstance(value, tuple),
-        str_from_instance=lambda value: [",".join(value)],
-    )
+def split_commas(words: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(part.strip() for word in words for part in word.split(",") if part.strip())

@@ -109,7 +109,7 @@ class Backbone(nn.Module):
         index = 0
         for stage, layers in enumerate(spec.blocks[:halvings]):
             for _ in range(layers):
-                x = nn.relu(self._conv(x, f"features.{index}", min(64 << stage, 512), 3, then="bias"))
+                x = nn.relu(self._conv(x, f"features.{index}", spec.width << min(stage, 3), 3, then="bias"))
                 index += 2
             x = _blocks(x).max((2, 4))
             x = x if stage else self._end_stem(x)
@@ -128,9 +128,4 @@ class Backbone(nn.Module):
                 y = self._conv(nn.relu(Norm(name=f"{name}.norm1")(x)), f"{name}.conv1", 4 * spec.width, 1)
                 x = jnp.concatenate([x, self._conv(nn.relu(y), f"{name}.conv2", spec.width, 3, then="nothing")], -1)
             x = nn.relu(Norm(name="features.norm5" if stage == 4 else f"features.transition{stage}.norm")(x))
-        return x
-
-    def _tiny(self, x: Array, spec: Any, halvings: int) -> Array:
-        for stage, features in enumerate(spec.blocks[:halvings]):
-            x = nn.relu(self._conv(x, f"conv{stage}", features, 3, 2, then="bias"))
         return x

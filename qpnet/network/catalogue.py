@@ -6,8 +6,8 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class BackboneSpec:
     family: str
-    blocks: tuple[int, ...]  # Layers in each stage; for `tiny`, their channels.
-    width: int  # A ResNet's expansion, a DenseNet's growth.
+    blocks: tuple[int, ...]  # Layers in each stage.
+    width: int  # A ResNet's expansion, a DenseNet's growth, a VGG's first channels.
     weights: str
 
     def cells(self, image_size: int, stride: int) -> int:
@@ -17,9 +17,7 @@ class BackboneSpec:
     def channels(self, stride: int) -> int:
         halvings = stride.bit_length() - 1
         if self.family != "densenet":
-            return {"resnet": 16 * stride * self.width, "vgg": min(32 * stride, 512)}.get(self.family) or self.blocks[
-                halvings - 1
-            ]
+            return 16 * stride * self.width if self.family == "resnet" else self.width << min(halvings - 1, 3)
         channels = 4 * self.width
         for layers in self.blocks[: halvings - 1]:
             channels = channels // 2 + layers * self.width
@@ -39,11 +37,11 @@ BACKBONES = {
     "resnet34": BackboneSpec("resnet", (3, 4, 6, 3), 1, "timm/resnet34.tv_in1k"),
     "resnet50": BackboneSpec("resnet", (3, 4, 6, 3), 4, "timm/resnet50.a1_in1k"),
     "resnet152": BackboneSpec("resnet", (3, 8, 36, 3), 4, "timm/resnet152.tv_in1k"),
-    "vgg16": BackboneSpec("vgg", (2, 2, 3, 3, 3), 0, "timm/vgg16.tv_in1k"),
-    "vgg19": BackboneSpec("vgg", (2, 2, 4, 4, 4), 0, "timm/vgg19.tv_in1k"),
+    "vgg16": BackboneSpec("vgg", (2, 2, 3, 3, 3), 64, "timm/vgg16.tv_in1k"),
+    "vgg19": BackboneSpec("vgg", (2, 2, 4, 4, 4), 64, "timm/vgg19.tv_in1k"),
     "densenet121": BackboneSpec("densenet", (6, 12, 24, 16), 32, "timm/densenet121.tv_in1k"),
     "densenet161": BackboneSpec("densenet", (6, 12, 36, 24), 48, "timm/densenet161.tv_in1k"),
-    "tiny": BackboneSpec("tiny", (16, 32, 48, 48, 48), 0, "none"),
+    "tiny": BackboneSpec("vgg", (1, 1, 1, 1, 1), 12, "none"),
 }
 
 

@@ -88,7 +88,8 @@ class Devices:
         except UserError as error:
             outcome = error
         message = np.frombuffer(pickle.dumps(outcome), np.uint8)
-        outcome = pickle.loads(np.asarray(broadcast(np.resize(message, broadcast(np.int32(len(message))))), np.uint8))
+        message = np.resize(message, int(broadcast(np.int32(len(message)))))
+        outcome = pickle.loads(np.asarray(broadcast(message), np.uint8).tobytes())
         if isinstance(outcome, UserError):
             raise outcome
         return outcome

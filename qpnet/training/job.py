@@ -58,7 +58,7 @@ def design(
 ) -> Architecture:
     """`fewest` is the number of distinct training images of the smallest class."""
     plain = not variant.shape and recipe.literal  # The paper's "base only": no added layers.
-    kernel = 1 if plain else settings.kernel
+    kernel = 1 if plain else recipe.kernel
     side = BACKBONES[settings.backbone].cells(settings.image_size, recipe.stride) - kernel + 1
     if variant.shape and settings.prototype_shape not in (None, "auto"):
         shape = parse_shape(str(settings.prototype_shape))

@@ -18,7 +18,7 @@ def tune_last_layer(last: Array, similarities: Array, labels: Array, owners: Arr
     classes = last.shape[1]
     other = owners[:, None] != jnp.arange(classes)[None]
     share = 1 / (jnp.bincount(labels, length=classes)[labels] * classes)
-    optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, STEPS))
+    optimizer = optax.adam(optax.cosine_decay_schedule(2e-2, STEPS))
 
     def loss(last: Array) -> Array:
         return (share * cross_entropy(class_logits(similarities, last), labels)).sum() + L1 * jnp.abs(

@@ -71,11 +71,11 @@ def train(job: Job, resumed: Progress) -> Iterator[Progress]:
                 yield Progress(state, number, step, history)
         state, record = _finish_epoch(job, number, jax.device_get(state))
         history, first_step = [*history, record], 0
-        number += epoch.count - epoch.index if _exhausted(history, job.recipe.patience) else 1
+        number += epoch.count - epoch.index if exhausted(history, job.recipe.patience) else 1
         yield Progress(state, number, 0, history)
 
 
-def _exhausted(history: list[Record], patience: int) -> bool:
+def exhausted(history: list[Record], patience: int) -> bool:
     """Whether this stage has gone on too long without a better model of its own."""
     models = [record for record in history if record["model"] and record["stage"] == history[-1]["stage"]]
     return len(models) > patience and best(models)["epoch"] < models[-patience]["epoch"]

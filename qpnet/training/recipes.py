@@ -17,10 +17,11 @@ class Recipe:
     backbone_epochs: int  # With the backbone trained too.
     stride: int = 16
     depth: int = 128
+    kernel: int = 1
     optimizer: str = "adam"
-    learning_rate: float = 3e-3
+    learning_rate: float = 6e-3
     backbone_learning_rate: float = 3e-4
-    dropout: float = 0.2  # Of the backbone's channels.
+    dropout: float = 0.1  # Of the backbone's channels.
     patience: int = 8
     projection_interval: int = 3  # In epochs, where prototypes are not anchored.
     anchor: bool = True
@@ -31,7 +32,7 @@ FROZEN = Recipe(frozen_epochs=6, backbone_epochs=0)
 RECIPES = {
     "frozen": FROZEN,
     "finetune": replace(FROZEN, backbone_epochs=15),
-    "paper": Recipe(0, 50, 32, 512, "sgd", 1e-2, 1e-2, 0.0, 4, projection_interval=5, anchor=False, literal=True),
+    "paper": Recipe(0, 50, 32, 512, 2, "sgd", 1e-2, 1e-2, 0.0, 4, projection_interval=5, anchor=False, literal=True),
 }
 REFIT = replace(FROZEN, frozen_epochs=2, learning_rate=FROZEN.learning_rate / 3)  # After prototypes are replaced.
 

@@ -43,8 +43,8 @@ class NetworkSettings:
     """HxW in cells, or auto to search on validation data. Default: 3x3; 1x1 for protopnet and np."""
     depth: int | None = None
     """Channels of the added layers. Default: 128; 512 under `paper`."""
-    kernel: int = 2
-    """The side of the first added convolution."""
+    kernel: int | None = None
+    """The side of the first added convolution. Default: 1; 2 under `paper`."""
     anchor: bool = True
     """After projection, recompute each prototype from its source patch at every step. Not under `paper`."""
     epochs: int | None = None

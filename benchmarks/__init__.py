@@ -1,0 +1,1 @@
+"""Times qpnet beside its peers. Run `python -m benchmarks` from a checkout."""

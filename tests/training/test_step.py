@@ -1,0 +1,88 @@
+from collections import deque
+from dataclasses import replace
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from qpnet.api.stages import NetworkStages
+from qpnet.data.settings import DataSettings
+from qpnet.settings import Settings
+from qpnet.training import loop, step
+from qpnet.training.devices import Devices
+from qpnet.training.projection import nearest_own
+from qpnet.training.recipes import Epoch
+from qpnet.training.survey import survey
+
+
+@pytest.fixture(scope="module")
+def stages(small, tmp_path_factory):
+    return NetworkStages(Settings(**small), Devices.find("float32"), tmp_path_factory.mktemp("stages"))
+
+
+def stepped(stages, stage, **changes):
+    job = replace(stages.job, epochs=[Epoch(stage, "anchored", 3, 0, 1)], **changes)
+    state = loop.ready(job, job.epochs[0], stages.state, fresh=True)
+    return jax.device_get(deque(loop.steps(job, 0, state), 1)[0])
+
+
+def test_a_batch_taken_in_uneven_parts_gives_the_same_step(stages):
+    recipe = replace(stages.job.recipe, optimizer="sgd")
+    whole, parts = (stepped(stages, "backbone", accumulate=n, recipe=recipe) for n in (1, 3))
+    assert whole.totals[2] == parts.totals[2] == 3 * 16
+    chex.assert_trees_all_close(whole.weights, parts.weights, atol=2e-5)
+    moved = {
+        name: not np.array_equal(layer["kernel"], stages.job.backbone[name]["kernel"])
+        for name, layer in whole.weights["backbone"].items()
+    }
+    assert moved == {"features.0": False, "features.3": True, "features.6": True}
+    np.testing.assert_array_equal(whole.weights["last"], stages.state.weights["last"])
+
+
+def test_steps_and_epochs_share_one_compilation(stages, monkeypatch):
+    chex.clear_trace_counter()
+    once = jax.jit(chex.assert_max_traces(step.train_step, n=1), static_argnums=0, out_shardings=stages.devices.whole)
+    monkeypatch.setattr(loop, "compiled_step", lambda _: once)
+    job = replace(stages.job, epochs=[Epoch("frozen", "anchored", 3, index, 2, yields_model=True) for index in (0, 1)])
+    assert len(deque(loop.train(job, loop.Progress(stages.state, 0, 0, [])), 1)[0].history) == 2
+
+
+def test_projection_picks_the_nearest_patch_of_the_prototypes_own_class(stages):
+    job, rng = replace(stages.job, recipe=replace(stages.job.recipe, literal=True)), np.random.default_rng(0)
+    drifted = stages.state.weights["prototypes"] + np.float32(
+        0.05 * rng.standard_normal(stages.state.weights["prototypes"].shape)
+    )
+    state = stages.state._replace(weights=stages.state.weights | {"prototypes": drifted})
+    seen = survey(job.architecture, state.weights, job.inputs, job.train)
+    nearest = np.where(job.dataset.labels[job.train, None] == job.architecture.owners, seen.distances, np.inf).argmin(0)
+    anchors = loop.project(job, state, job.inputs).anchors
+    np.testing.assert_array_equal(anchors["rows"], job.train[nearest])
+    np.testing.assert_array_equal(anchors["positions"], seen.positions[nearest, np.arange(len(nearest))])
+
+
+def test_maps_too_large_for_the_cache_are_recomputed_to_the_same_values(stages, tmp_path, capsys):
+    cached = stages.job.inputs
+    live = cached.through(cached.encoder).cached("key", DataSettings(cache_dir=str(tmp_path), cache_gb=1e-5))
+    assert "recomputed" in capsys.readouterr().err
+    rows = np.array([5, 2, 90])
+    np.testing.assert_array_equal(live.maps_at(rows), cached.maps_at(rows))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_step_and_the_projection_lower_for_accelerators(stages, platform, monkeypatch):
+    calls = []
+    monkeypatch.setattr(loop, "compiled_step", lambda _: lambda *arguments: calls.append(arguments) or arguments[1])
+    stepped(stages, "backbone")
+    program, *arguments = calls[0]
+    program = replace(program, backbone=program.backbone.clone(dtype=jax.numpy.bfloat16, winograd=False))
+    batch = {"maps": stages.job.inputs.maps_at(np.arange(4)), "labels": np.zeros(4, np.int32)}
+
+    def lowered(function, static, *arguments):
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arguments)
+        return jax.export.export(jax.jit(function, static_argnums=0), platforms=[platform])(
+            static, *shapes
+        ).mlir_module()
+
+    assert "bf16" in lowered(step.train_step, program, *arguments)
+    assert "HIGHEST" in lowered(nearest_own, program.architecture, stages.state.weights, batch)
