@@ -23,7 +23,7 @@ TRIED = 8  # The columns that one exact step looks at.
 START, ADD, DROP = 0.25, 0.2, 0.2
 SEEDED = 0.85  # A new rule usually gets a random condition first, since few rules pay with only one.
 FIRST_HEAT, LAST_HEAT = 0.3, 0.05  # In prices of a condition.
-PRICE_DRIFT = 0.005
+PRICE_TRAVEL = 25  # How far the price's logarithm can move in a whole search.
 
 
 class Plan(NamedTuple):
@@ -118,7 +118,9 @@ def _step(key: Array, masks: Masks, plan: Plan, fitness: str, step: Array, chain
     gain = trial.score - current.score - price * (trial.rules.filled.sum() - length)
     current = jax.tree.map(partial(jnp.where, gain > heat * jnp.log(chances[0])), trial, current)
     too_long = length > jnp.ceil(plan.size * jnp.minimum(done / plan.ramp, 1))
-    price = jnp.clip(price * (1 + jnp.where(too_long, PRICE_DRIFT, -PRICE_DRIFT)), current.toll(plan) / 10, 1)
+    price = jnp.clip(
+        price * (1 + jnp.where(too_long, PRICE_TRAVEL, -PRICE_TRAVEL) / plan.steps), current.toll(plan) / 10, 1
+    )
     return Chain(current, price, _recorded(records, trial))
 
 

@@ -86,7 +86,7 @@ def _held_out(labels: np.ndarray, validation: np.ndarray | None, seed: int) -> l
 
 
 def _pick_size(task: Task, validation: np.ndarray | None) -> tuple[int, list[dict[str, float]]]:
-    """The smallest size whose held-out fitness is within half a standard error of the best."""
+    """The smallest size whose held-out fitness is within a quarter of a standard error of the best."""
     most = min(max(CAPACITY, 3 * len(task.classes)), max(2 * len(task.classes), task.rows // 20))
     seen, held = np.zeros((2, most, len(task.classes), len(task.classes)))
     for out in _held_out(task.labels, validation, task.seed):
@@ -98,7 +98,7 @@ def _pick_size(task: Task, validation: np.ndarray | None) -> tuple[int, list[dic
     merits = score(held)
     top = held[merits.argmax()]
     resampled = np.random.default_rng(task.seed).poisson(top, (200, *top.shape))
-    size = 1 + int((merits >= merits.max() - score(resampled).std() / 2).argmax())
+    size = 1 + int((merits >= merits.max() - score(resampled).std() / 4).argmax())
     return size, [
         {"conditions": index + 1, "train_mcc": float(mcc(seen[index])), "validation_mcc": float(mcc(held[index]))}
         for index in range(most)

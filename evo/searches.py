@@ -61,7 +61,7 @@ def list_masks(task: Task, use: np.ndarray) -> tuple[list[Grid], Masks]:
 
 def list_plan(task: Task, size: int, curve: bool = False) -> Plan:
     # Few rows allow few different lists, and a longer search would only fit their noise.
-    effort = np.clip(task.rows / 5_000, 0.15, 1) * np.clip(len(task.columns) / 64, 1, 32)
+    effort = np.clip(task.rows / 5_000, 0.25, 1) * np.clip(len(task.columns) / 64, 1, 32)
     steps = int((800 + 160 * size) * effort)
     return Plan(size, task.settings.max_rules or size, steps, 1.0 if curve else 0.3, task.toll, task.one_sided)
 
