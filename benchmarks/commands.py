@@ -43,7 +43,7 @@ def run(cache: Path, *arguments: Any) -> tuple[float, float, str]:
 
 
 def comparisons(data: str | None, scratch: Path) -> Iterator[dict[str, Any]]:
-    """With `data`, the default job as users run it. Without, 1,203 phantoms and random weights, which need no download."""
+    """The default job on `data`; without it, on 1,203 phantoms with random weights, which need no download."""
     model, options = peer.seeded_model("resnet18"), []
     if data is None:
         data, options = str(write_phantoms(scratch / "phantoms", 401, 224, 0)), ["--weights", scratch / "w.safetensors"]
@@ -65,7 +65,8 @@ def comparisons(data: str | None, scratch: Path) -> Iterator[dict[str, Any]]:
         result = json.loads(output)
         images = sum(result["counts"].values())
         one_pass = images * (before + timed(call, 3)[1]) / 2 / count
-        note = f"{seconds / one_pass:.2f} passes over {images:,} images; {memory:.1f} GB; test accuracy {result['accuracy']:.1%}, MCC {result['mcc']:.3f}"
+        note = f"{seconds / one_pass:.2f} passes over {images:,} images; {memory:.1f} GB; "
+        note += f"test accuracy {result['accuracy']:.1%}, MCC {result['mcc']:.3f}"
         yield row(work, seconds, note) | {"peer": "one plain pass", "theirs": one_pass, "ratio": one_pass / seconds}
 
     image, folder = result["prototypes"][0]["source"], scratch / "run0"

@@ -34,7 +34,7 @@ SECONDS, ROUNDS = 0.3, 3
 
 def race(work: str, ours: Stage, theirs: Theirs, note: str, *, compiled: bool) -> Iterator[Row]:
     """The contenders take turns, so that a change in the machine's speed reaches them all. Tuned is the peer's best."""
-    contenders = {"ours": (ours.call, ours.count)} | {form.name: theirs(form) for form in peer.forms(compiled)}
+    contenders = {"ours": (ours.call, ours.items)} | {form.name: theirs(form) for form in peer.forms(compiled)}
     rounds = [{name: timed(call, SECONDS, 1) for name, (call, _) in contenders.items()} for _ in range(ROUNDS)]
     rates = {name: count / np.median([each[name][1] for each in rounds]) for name, (_, count) in contenders.items()}
     tuned = max(set(rates) - {"ours"}, key=rates.__getitem__)

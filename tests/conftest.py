@@ -43,7 +43,7 @@ def run(phantoms, small, tmp_path_factory):
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command in this process. `cli(...)` gives its JSON, `cli.text` its words, and `cli.refuses` its message."""
+    """Runs a command in this process. `cli` gives its JSON, `cli.text` its words, and `cli.refuses` its message."""
 
     def call(status, *arguments):
         capsys.readouterr()

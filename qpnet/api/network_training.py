@@ -1,5 +1,6 @@
 """Fits a network, saving as it goes so that a killed run can resume."""
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -114,7 +115,7 @@ def _train(job: Job, settings: Settings, folder: RunFolder, progress: loop.Progr
             if stop or progress.step == 0 or devices.anyone(time.monotonic() - saved > SAVE_SECONDS):
                 state = jax.device_get(progress.state)
                 loop.check_finite(state)
-                devices.on_first_host(lambda at=progress._replace(state=state): _save(job, settings, folder, at))  # type: ignore[misc]
+                devices.on_first_host(functools.partial(_save, job, settings, folder, progress._replace(state=state)))
                 saved = time.monotonic()
             if stop:
                 raise Stopped(signals[0] if signals else 0)

@@ -1,4 +1,4 @@
-"""Gathers what `report.html` shows. Only its scores come from test data; all that could steer a user comes from validation."""
+"""Gathers what `report.html` shows. What could steer a user comes from validation data, never from test data."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

@@ -41,7 +41,10 @@ def inherit(data: str, settings: Settings) -> tuple[Dataset, Settings]:
     # Images are matched by content, so their files may have moved or be listed in another order.
     ours, theirs = (np.lexsort((each.splits == "test", each.digests)) for each in (stored, given))
     contents = [np.sort(np.char.add(each.digests, np.array(each.classes)[each.labels])) for each in (stored, given)]
-    require(np.array_equal(*contents), f"{refusal}, but {data} holds other images or labels. Give {stored.origin}.")
+    require(
+        np.array_equal(contents[0], contents[1]),
+        f"{refusal}, but {data} holds other images or labels. Give {stored.origin}.",
+    )
     splits = np.empty_like(stored.splits)
     splits[theirs] = stored.splits[ours]
     moved = int(((given.splits == "test") != (splits == "test")).sum()) if "test" in given.splits else 0

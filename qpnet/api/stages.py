@@ -31,7 +31,7 @@ from qpnet.training.trained import Network, prototypes_at, with_statistics
 
 class Stage(NamedTuple):
     call: Callable[[], Any]  # Returns when the work is done.
-    count: int
+    items: int
     unit: str = "images"
     flops: float | None = None  # For each item, as plain convolutions and matrix products would need them.
 

@@ -135,7 +135,7 @@ def _train_cell(dataset: Dataset, settings: Settings, devices: Devices, folder: 
 
 
 def _results(cells: dict[tuple[Entry, int], list[RunFolder]]) -> dict[str, Any]:
-    """Table 1 over all the cells. The tests take each entry's first seed, with its folds joined so that every item counts once."""
+    """The tests take each entry's first seed, with its folds joined so that every item counts once."""
     entries = list(dict.fromkeys(entry for entry, _ in cells))
     by_entry = {entry: [folders for (own, _), folders in cells.items() if own == entry] for entry in entries}
     joined = {

@@ -74,11 +74,11 @@ def benchmark(
             note(f"Timing: {name}")
             stage = make()
             first, median = timed(stage.call, seconds)
-            share = stage.flops and stage.flops * stage.count / median / peak
+            share = stage.flops and stage.flops * stage.items / median / peak
             lines.append(
                 {
                     "name": name,
-                    "per_second": stage.count / median,
+                    "per_second": stage.items / median,
                     "unit": stage.unit,
                     "first_call_seconds": first,
                     "share_of_peak": share,
@@ -107,7 +107,7 @@ def _run_stages(run: PathLike, scratch: Path) -> dict[str, Callable[[], Stage]]:
         import pandas as pd
 
         rng = np.random.default_rng(0)
-        columns = {name: rng.uniform(*ends, RUN_ROWS) for name, ends in model.ranges["numbers"].items()}
+        columns = {name: rng.uniform(low, high, RUN_ROWS) for name, (low, high) in model.ranges["numbers"].items()}
         columns |= {name: rng.choice(values or [""], RUN_ROWS) for name, values in model.ranges["categories"].items()}
         items: Any = pd.DataFrame(columns)
     else:

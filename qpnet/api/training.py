@@ -142,16 +142,15 @@ def run_job(
     dataset: Dataset, settings: Settings, devices: Devices, fitter: Fitter, out: PathLike | None, *, report: bool = True
 ) -> Run:
     """Every host fits; the first alone touches the run folder."""
-    data = record(dataset)
     with ExitStack() as stack, explained_failures():
 
         def begin() -> Path:
+            data = record(dataset)
             folder = RunFolder(out) if out else _default_folder(dataset, settings, data, fitter.origin)
             stack.enter_context(folder.writing(settings, data, fitter.origin))
             return folder.path
 
         folder = RunFolder(devices.on_first_host(begin))
-        del data
         fitted = fitter.fit(folder)
         scores = scores_of(fitted.model, dataset, dataset.rows("test"), fitted.test, "test") | fitted.details
         if jax.process_index() == 0:

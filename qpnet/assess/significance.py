@@ -44,7 +44,7 @@ def compare_pairs(
     right: dict[str, np.ndarray], pairs: Sequence[tuple[str, str]], groups: np.ndarray
 ) -> list[dict[str, Any]]:
     """All three tests for each pair; `right` says which items each model got right. Holm corrects over the pairs."""
-    tests = []
+    tests: list[dict[str, Any]] = []
     for a, b in pairs:
         z, p = z_test(right[a].mean(), right[b].mean(), len(groups))
         interval, bootstrap_p = paired_bootstrap(right[a], right[b], groups)

@@ -36,7 +36,8 @@ def scores(result: Result) -> str:
     low, high = result["intervals"]["accuracy"]
     headline = (
         f"{result['split'].capitalize()} accuracy {result['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}), "
-        f"MCC {result['mcc']:.3f}, AUROC {_show(result['auroc'])}, on {result['n']:,}{' synthetic' * result['synthetic']} items"
+        f"MCC {result['mcc']:.3f}, AUROC {_show(result['auroc'])}, "
+        f"on {result['n']:,}{' synthetic' * result['synthetic']} items"
     )
     if patients := result.get("patients"):
         headline += (
@@ -109,7 +110,8 @@ def _verdicts(items: list[Result]) -> str:
 def predictions(result: Result) -> str:
     items = result["predictions"]
     if result["out"]:
-        return f"Wrote {len(items):,} predictions ({sum(item['unfamiliar'] for item in items):,} unfamiliar) to {result['out']}"
+        unfamiliar = sum(item["unfamiliar"] for item in items)
+        return f"Wrote {len(items):,} predictions ({unfamiliar:,} unfamiliar) to {result['out']}"
     return _verdicts(items)
 
 

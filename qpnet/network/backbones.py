@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from qpnet.network.catalogue import BACKBONES
-from qpnet.network.convolution import Tile, convolve, suits_winograd, winograd_kernel
+from qpnet.network.convolution import Tile, convolve, cpu_kernel
 
 IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32) * 255
 IMAGENET_DEVIATION = np.array([0.229, 0.224, 0.225], np.float32) * 255
@@ -26,7 +26,7 @@ class Conv(nn.Module):
     size: int
     stride: int = 1
     then: str = "norm"  # "norm", "bias" or "nothing"
-    winograd: bool = False
+    for_cpu: bool = False
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -37,7 +37,7 @@ class Conv(nn.Module):
             if self.then == "norm":
                 kernel = kernel * self.param("scale", nn.initializers.ones, (self.features,))
             kernel = kernel.astype(x.dtype)
-            return winograd_kernel(kernel) if self.winograd and suits_winograd(shape, self.stride) else kernel
+            return cpu_kernel(kernel, self.stride) if self.for_cpu else kernel
 
         # A caller whose weights stand still folds them once and passes the "folded" collection.
         stored = self.is_mutable_collection("folded") or self.has_variable("folded", "weights")
@@ -67,7 +67,7 @@ class Backbone(nn.Module):
     architecture: str
     stride: int
     dtype: Any = jnp.float32
-    winograd: bool = False
+    for_cpu: bool = False
     fixed_stem: bool = False  # No gradient passes through the full-size first stage, the costliest to differentiate.
 
     @nn.compact
@@ -78,7 +78,7 @@ class Backbone(nn.Module):
         return getattr(self, f"_{spec.family}")(x, spec, halvings)
 
     def _conv(self, x: Array, name: str, features: int, size: int, stride: int = 1, then: str = "norm") -> Array:
-        return Conv(features, size, stride, then, self.winograd, name=name)(x)
+        return Conv(features, size, stride, then, self.for_cpu, name=name)(x)
 
     def _end_stem(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x) if self.fixed_stem else x

@@ -1,9 +1,11 @@
-"""A same-padded convolution, and the faster form of it that a CPU uses.
+"""A same-padded convolution, and the faster forms of it that a CPU uses. Accelerators' own libraries do better.
 
-On a CPU a 3×3 convolution is bound by arithmetic. Winograd's F(2×2, 3×3) computes each 2×2 block of outputs from a
-4×4 tile of inputs with 16 products instead of 36, as 16 matrix products. Accelerators' own libraries do better.
+XLA's CPU back end runs matrix products near the processor's peak, and convolutions, above all their gradients, well
+below it. So there a convolution is written as products. For 3×3 kernels, Winograd's F(2×2, 3×3) also needs fewer of
+them: each 2×2 block of outputs comes from a 4×4 tile of inputs with 16 products instead of 36.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -11,19 +13,43 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 Tile = list[Array]  # The entries of a small square matrix, row by row; each entry is a whole array.
+GROUP_CELLS = 16_384  # Images are taken a few at a time, about this many cells, so that their tiles stay in the cache.
 
 
-def suits_winograd(kernel_shape: Sequence[int], stride: int) -> bool:
-    """With few channels, moving data in and out of tiles costs more than the saved products."""
-    return tuple(kernel_shape[:2]) == (3, 3) and stride == 1 and min(kernel_shape[2:]) >= 64
+def cpu_kernel(kernel: Array, stride: int) -> Array | Tile:
+    """A [k, k, I, O] kernel in the form that is fastest on a CPU: Winograd's tile, a [k·k·I, O] matrix, or as it is.
+
+    With few channels, moving data in and out of tiles or rows costs more than the products save.
+    """
+    size, _, inputs, outputs = kernel.shape
+    if size == 3 and stride == 1:
+        return winograd_kernel(kernel) if min(inputs, outputs) >= 64 else kernel
+    return kernel.reshape(-1, outputs) if inputs >= 64 else kernel
 
 
 def convolve(x: Array, kernel: Array | Tile, stride: int = 1) -> Array:
-    """[B, H, W, I] with a [k, k, I, O] kernel, or with the `winograd_kernel` of one."""
+    """[B, H, W, I] with a [k, k, I, O] kernel, or with the `cpu_kernel` of one."""
     if not isinstance(kernel, Array):
         return _winograd(x, kernel)
+    if kernel.ndim == 2:
+        return _unfolded_product(x, kernel, stride)
     padding = [(kernel.shape[0] // 2,) * 2] * 2
     return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def _strided(x: Array, top: int, left: int, height: int, width: int, stride: int) -> Array:
+    return lax.slice(x, (0, top, left, 0), (len(x), top + height, left + width, x.shape[3]), (1, stride, stride, 1))
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
+
+
+def _unfolded_product(x: Array, matrix: Array, stride: int) -> Array:
+    size = math.isqrt(len(matrix) // x.shape[3])
+    padded = jnp.pad(x, ((0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)))
+    taps = [_strided(padded, i, j, x.shape[1], x.shape[2], stride) for i in range(size) for j in range(size)]
+    return (_rows(jnp.concatenate(taps, -1)) @ matrix).reshape(*taps[0].shape[:3], -1)
 
 
 def _both_ways(transform: Callable[..., Tile], tile: Tile) -> Tile:
@@ -44,11 +70,13 @@ def _tiles(x: Array, size: int) -> Tile:
     height, width = x.shape[1:3]
     edge = size // 2 - 1
     x = jnp.pad(x, ((0, 0), (edge, edge + height % 2), (edge, edge + width % 2), (0, 0)))
-    limits = [(i, j, i + height - 1 + height % 2, j + width - 1 + width % 2) for i in range(size) for j in range(size)]
-    return [
-        lax.slice(x, (0, top, left, 0), (len(x), bottom, right, x.shape[3]), (1, 2, 2, 1))
-        for top, left, bottom, right in limits
-    ]
+    spans = height - 1 + height % 2, width - 1 + width % 2
+    return [_strided(x, i, j, *spans, 2) for i in range(size) for j in range(size)]
+
+
+def _groups(x: Array) -> Array:
+    most = max(GROUP_CELLS // (x.shape[1] * x.shape[2]), 1)
+    return x.reshape(-1, math.gcd(len(x), 1 << min(most.bit_length() - 1, 3)), *x.shape[1:])
 
 
 def _input_tiles(x: Array) -> Tile:
@@ -57,21 +85,30 @@ def _input_tiles(x: Array) -> Tile:
 
 @jax.jit
 def _multiply(x: Array, kernel: Tile) -> Array:
-    products = [tile @ weights for tile, weights in zip(_input_tiles(x), kernel, strict=True)]
-    block = _both_ways(lambda a, b, c, d: [a + b + c, b - c - d], products)
-    y = jnp.stack([jnp.stack(block[:2], 3), jnp.stack(block[2:], 3)], 2)
-    return y.reshape(len(x), 2 * y.shape[1], 2 * y.shape[3], -1)[:, : x.shape[1], : x.shape[2]]
+    def one_group(x: Array) -> Array:
+        products = [tile @ weights for tile, weights in zip(_input_tiles(x), kernel, strict=True)]
+        block = _both_ways(lambda a, b, c, d: [a + b + c, b - c - d], products)
+        y = jnp.stack([jnp.stack(block[:2], 3), jnp.stack(block[2:], 3)], 2)
+        return y.reshape(len(x), 2 * y.shape[1], 2 * y.shape[3], -1)[:, : x.shape[1], : x.shape[2]]
+
+    groups = _groups(x)
+    return one_group(x) if len(groups) == 1 else lax.map(one_group, groups).reshape(*x.shape[:3], -1)
 
 
 @jax.jit
 def _gradients(saved: tuple[Array, Tile], dy: Array) -> tuple[Array, Tile]:
     """Automatic differentiation would scatter through every strided slice; both gradients are Winograd products."""
     x, kernel = saved
+
+    def add_group(totals: Tile, group: tuple[Array, Array]) -> tuple[Tile, None]:
+        outputs = _both_ways(lambda a, b: [a, a + b, a - b, -b], _tiles(group[1], 2))
+        entries = zip(totals, _input_tiles(group[0]), outputs, strict=True)
+        return [total + jnp.einsum("ni,no->io", _rows(tile), _rows(output)) for total, tile, output in entries], None
+
     mirror = (3, 1, 2, 0)  # Turning a kernel by 180° swaps the outer entries of its tile.
     turned = [kernel[4 * i + j].T for i in mirror for j in mirror]
-    outputs = _both_ways(lambda a, b: [a, a + b, a - b, -b], _tiles(dy, 2))
-    pairs = zip(_input_tiles(x), outputs, strict=True)
-    return _multiply(dy, turned), [jnp.einsum("bhwi,bhwo->io", tile, output) for tile, output in pairs]
+    zeros = [jnp.zeros_like(entry) for entry in kernel]
+    return _multiply(dy, turned), lax.scan(add_group, zeros, (_groups(x), _groups(dy)))[0]
 
 
 @jax.custom_vjp

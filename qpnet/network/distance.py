@@ -3,6 +3,10 @@
 Axes: B images, H×W cells, D depth, L patch positions (row by row), P prototypes of h×w cells.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -51,16 +55,59 @@ def patches_at(maps: Array, positions: Array, shape: tuple[int, ...]) -> Array:
     return take(maps.reshape(batch, height * width, depth), cells)
 
 
+def _for_each(function: Callable[..., Any], *batches: Any, together: int | None = None) -> Any:
+    """`vmap`, except that a CPU takes a few images at a time, which keeps the large intermediates in its cache."""
+    return jax.lax.platform_dependent(
+        batches,
+        cpu=lambda batches: jax.lax.map(lambda one: function(*one), batches, batch_size=together),
+        default=lambda batches: jax.vmap(function)(*batches),
+    )
+
+
+def _differences(latent: Array, prototypes: Array, positions: Array) -> Array:
+    """For one image, each prototype's chosen patch less that prototype."""
+    return patches_at(latent[None], positions[None], prototypes.shape[1:3])[0] - prototypes
+
+
+@jax.custom_vjp
+def _distances_at(latent: Array, prototypes: Array, positions: Array) -> Array:
+    return _for_each(lambda x, at: jnp.square(_differences(x, prototypes, at)).sum((1, 2, 3)), latent, positions)
+
+
+def _gradients(saved: tuple[Array, Array, Array], upstream: Array) -> tuple[Array, Array, None]:
+    """Takes the differences again. Keeping them would cost B·P·h·w·D numbers."""
+    latent, prototypes, positions = saved
+
+    def add_image(total: Array, image: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        x, at, weights = image
+        differences, pull_back = jax.vjp(lambda x: _differences(x, prototypes, at), x)
+        pull = 2 * weights[:, None, None, None] * differences
+        return total - pull, pull_back(pull)[0]
+
+    def all_at_once(zeros: Array, images: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        on_prototypes, on_latent = jax.vmap(add_image, (None, 0))(zeros, images)
+        return on_prototypes.sum(0), on_latent
+
+    in_turn = functools.partial(jax.lax.scan, add_image)
+    both = jnp.zeros_like(prototypes), (latent, positions, upstream)
+    on_prototypes, on_latent = jax.lax.platform_dependent(*both, cpu=in_turn, default=all_at_once)
+    return on_latent, on_prototypes, None
+
+
+_distances_at.defvjp(lambda *saved: (_distances_at(*saved), saved), _gradients)
+
+
 @jax.jit
 def nearest(latent: Array, prototypes: Array, allowed: Array | None = None) -> tuple[Array, Array]:
     """Each prototype's squared distance to its nearest patch, and that patch's position: both [B, P].
 
     `allowed` [B, L] confines the search. Only the chosen patch is subtracted, and only it carries a gradient.
     """
-    rough = jax.lax.stop_gradient(distance_maps(latent, prototypes)).reshape(len(latent), -1, len(prototypes))
-    if allowed is not None:
-        chex.assert_equal_shape_prefix([rough, allowed], 2)
-        rough = jnp.where(allowed[..., None], rough, jnp.inf)
-    positions = rough.argmin(1)
-    difference = patches_at(latent, positions, prototypes.shape[1:3]) - prototypes[None]
-    return jnp.square(difference).sum((2, 3, 4)), positions
+    fixed_latent, fixed_prototypes = jax.lax.stop_gradient((latent, prototypes))
+
+    def search(x: Array, allowed: Array | None) -> Array:
+        rough = distance_maps(x[None], fixed_prototypes).reshape(-1, len(prototypes))
+        return (rough if allowed is None else jnp.where(allowed[:, None], rough, jnp.inf)).argmin(0)
+
+    positions = _for_each(search, fixed_latent, allowed, together=min(4, len(latent)))
+    return _distances_at(latent, prototypes, positions), positions

@@ -54,8 +54,8 @@ def initial_head(architecture: Architecture, sample: np.ndarray, other_weight: f
     def dense(inputs: int, outputs: int, gain: float = 1.0) -> Weights:
         return {"kernel": he_normal(rng, (inputs, outputs)) * np.float32(gain), "bias": np.zeros(outputs, np.float32)}
 
-    weights = {
-        "input": {"mean": cells.mean(0), "scale": np.float32([(cells.var(0).mean() + 1e-12) ** -0.5])},
+    weights: Weights = {
+        "input": {"mean": cells.mean(0), "scale": np.array([(cells.var(0).mean() + 1e-12) ** -0.5], np.float32)},
         "linear": dense(depth, architecture.classes, 0.1),
     }
     if architecture.depth:

@@ -33,6 +33,11 @@ class Devices:
         return self.members[0].platform == "cpu"
 
     @property
+    def single_cpu(self) -> bool:
+        """Host arrays then need no placing, and several threads may launch work."""
+        return self.on_cpu and len(self.members) == 1
+
+    @property
     def hosts(self) -> int:
         return len({device.process_index for device in self.members})
 

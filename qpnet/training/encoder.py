@@ -17,12 +17,13 @@ from qpnet.training.devices import Devices
 
 MAPS_VERSION = 1  # Part of the cache key: raise it when the same weights would give other maps.
 MAP_TYPE = np.float16
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 CPU_CHUNK = 2  # Images in one call on a CPU: their activations stay in the core's cache.
 
 
 def backbone_for(name: str, stride: int, devices: Devices, *, fixed_stem: bool = False) -> Backbone:
-    winograd = devices.on_cpu and devices.precision == "float32"
-    return Backbone(name, stride, jnp.dtype(devices.precision), winograd, fixed_stem)
+    for_cpu = devices.on_cpu and devices.precision == "float32"
+    return Backbone(name, stride, jnp.dtype(devices.precision), for_cpu, fixed_stem)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -38,8 +39,7 @@ def _encode(backbone: Backbone, variables: Any, pixels: Array) -> Array:
 
 @functools.cache
 def _streams() -> ThreadPoolExecutor:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return ThreadPoolExecutor(cores, thread_name_prefix="backbone")
+    return ThreadPoolExecutor(CORES, thread_name_prefix="backbone")
 
 
 def padded(array: np.ndarray, multiple: int) -> np.ndarray:
@@ -54,13 +54,12 @@ class Encoder:
         self._weights = weights
         weights = devices.replicate(weights)
         self.variables = {"params": weights, **_fold(self.backbone, weights)}
-        # XLA spreads one small convolution over a CPU's cores poorly; a stream of chunks for each core keeps all busy.
-        self.streamed = devices.on_cpu and len(devices.members) == 1
 
     def __call__(self, pixels: Any) -> Any:
-        """One batch of uint8 images [B, S, S, 1 or 3] to maps. `streamed` takes and returns any number, on the host."""
-        if not self.streamed:
+        """One batch of uint8 images [B, S, S, 1 or 3] to maps. A single CPU takes and returns any number, on the host."""
+        if not self.devices.single_cpu:
             return _encode(self.backbone, self.variables, pixels)
+        # XLA spreads one small product over a CPU's cores poorly; a stream of chunks for each core keeps all busy.
         whole = padded(np.asarray(pixels), CPU_CHUNK)
         chunks = np.split(np.broadcast_to(whole, (*whole.shape[:3], 3)), len(whole) // CPU_CHUNK)
         maps = _streams().map(lambda chunk: np.asarray(_encode(self.backbone, self.variables, chunk)), chunks)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -16,9 +17,10 @@ from qpnet.data import cache
 from qpnet.data.settings import DataSettings
 from qpnet.progress import note, progress
 from qpnet.training.devices import Devices, gathered
-from qpnet.training.encoder import MAP_TYPE, Encoder, padded
+from qpnet.training.encoder import CORES, MAP_TYPE, Encoder, padded
 
 AHEAD = 3  # Batches read in advance.
+MOST_STREAMS = 4  # Batches that a CPU works on at once.
 Batch = dict[str, Any]
 
 
@@ -38,15 +40,15 @@ def feed(array: Any, devices: Devices) -> Feed:
     if devices.has_room(math.prod(array.shape) * array.dtype.itemsize):
         resident = devices.replicate(array[:])
         return Feed(lambda rows: devices.share(rows.astype(np.int32)), lambda rows: _take(resident, rows))
-    return Feed(lambda rows: devices.share(array, rows))
+    return Feed(array.__getitem__ if devices.single_cpu else lambda rows: devices.share(array, rows))
 
 
-def prefetched(read: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as pool:
+def prefetched(read: Callable[[Any], Any], items: Iterable[Any], threads: int = 1) -> Iterator[Any]:
+    with ThreadPoolExecutor(threads, thread_name_prefix="prefetch") as pool:
         waiting: deque[Future[Any]] = deque()
         for item in items:
             waiting.append(pool.submit(read, item))
-            if len(waiting) > AHEAD:
+            if len(waiting) >= AHEAD + threads:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
@@ -54,9 +56,10 @@ def prefetched(read: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any
 
 def batches(feeds: dict[str, Feed], requests: Iterable[Batch], devices: Devices) -> Iterator[Batch]:
     """In each request, a feed's name maps to the rows wanted from it. Any other array is sent as it is."""
+    send = (lambda array: array) if devices.single_cpu else devices.share
 
     def read(request: Batch) -> Batch:
-        return {name: feeds[name].read(v) if name in feeds else devices.share(v) for name, v in request.items()}
+        return {name: feeds[name].read(v) if name in feeds else send(v) for name, v in request.items()}
 
     for batch in prefetched(read, requests):
         yield {name: feeds[name].finish(value) if name in feeds else value for name, value in batch.items()}
@@ -92,8 +95,6 @@ class Inputs:
     def maps(self) -> Feed:
         if self._stored:
             return self._stored
-        if self.encoder.streamed:
-            return Feed(self.pixels.__getitem__, lambda pixels: self.devices.share(self.encoder(pixels)))
         images = self.images
         return Feed(images.read, lambda read: self.encoder(images.finish(read)))
 
@@ -164,9 +165,18 @@ class Inputs:
         whole = {name: padded(column, size) for name, column in (dict.fromkeys(feeds, rows) | columns).items()}
         starts = range(0, len(rows), size)
         requests = ({name: column[start : start + size] for name, column in whole.items()} for start in starts)
-        results = (compiled(*static, weights, batch) for batch in batches(feeds, requests, self.devices))
-        for start, result in zip(starts, prefetched(jax.device_get, results), strict=True):
-            yield jax.tree.map(lambda leaf, left=len(rows) - start: leaf[:left], result)
+        if self.devices.single_cpu:
+
+            def compute(request: Batch) -> Any:
+                batch = {name: feeds[name].finish(feeds[name].read(v)) if name in feeds else v for name, v in request.items()}
+                return jax.device_get(compiled(*static, weights, batch))
+
+            results = prefetched(compute, requests, min(CORES, MOST_STREAMS))
+        else:
+            launched = (compiled(*static, weights, batch) for batch in batches(feeds, requests, self.devices))
+            results = prefetched(jax.device_get, launched)
+        for start, result in zip(starts, results, strict=True):
+            yield jax.tree.map(operator.itemgetter(slice(len(rows) - start)), result)
 
     def sweep(
         self,

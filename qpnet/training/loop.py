@@ -82,7 +82,7 @@ def exhausted(history: list[Record], patience: int) -> bool:
 
 
 def ready(job: Job, epoch: Epoch, state: State, *, fresh: bool) -> State:
-    """Puts the state on the devices. A stage starts its optimiser afresh; a checkpoint holds only the optimiser's leaves."""
+    """Puts the state on the devices. A stage starts its optimiser afresh; a checkpoint holds only its leaves."""
     program, weights = program_of(job, epoch), state.weights
     if program.backbone:
         weights = {"backbone": job.backbone} | weights
@@ -138,7 +138,7 @@ def steps(job: Job, number: int, state: State, first_step: int = 0) -> Iterator[
             batches(feeds, _requests(job, number, first_step, sources), job.devices), first_step
         ):
             rates = head_rate * epoch.rate(step), recipe.backbone_learning_rate * epoch.rate(step)
-            knobs = Knobs(*np.float32([*rates, job.variant.cluster, job.variant.separation]))
+            knobs = Knobs(*np.array([*rates, job.variant.cluster, job.variant.separation], np.float32))
             state = step_once(program, state, batch, knobs)
             advance(job.batch_size)
             yield state
@@ -152,8 +152,8 @@ def epoch_number(job: Job, index: int) -> int:
 def check_finite(state: State) -> None:
     require(
         all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state.totals, state.weights))),
-        "The loss became NaN, so training stopped; the last good checkpoint is untouched. Train into a new --out with a lower "
-        "--learning-rate or --backbone-learning-rate, or with --precision float32.",
+        "The loss became NaN, so training stopped; the last good checkpoint is untouched. Train into a new --out "
+        "with a lower --learning-rate or --backbone-learning-rate, or with --precision float32.",
     )
 
 
@@ -165,7 +165,7 @@ def anchored(job: Job, state: State, inputs: Inputs, rows: np.ndarray, positions
 
 
 def project(job: Job, state: State, inputs: Inputs, *, first: bool = False, rows: np.ndarray | None = None) -> State:
-    """Moves each prototype onto its nearest training patch or, at `first`, onto one that the warm start finds telling."""
+    """Moves each prototype onto its nearest training patch or, at `first`, one that the warm start finds telling."""
     labels, rows = job.dataset.labels, job.train if rows is None else rows
     if first:  # One image of each kin is enough to start on, and it leaves every class as many kin as prototypes.
         rows = rows[np.unique(job.kin[rows], return_index=True)[1]]
@@ -202,7 +202,7 @@ def _finish_epoch(job: Job, number: int, state: State) -> tuple[State, Record]:
     epoch, architecture, inputs = job.epochs[number], job.architecture, job.inputs_under(state.weights)
     rows = job.dataset.rows("validation")
     labels, (loss, right, seen) = job.dataset.labels[rows], state.totals.tolist()
-    record = {"epoch": epoch_number(job, number), "stage": epoch.stage, "prototypes": epoch.prototypes}
+    record: Record = {"epoch": epoch_number(job, number), "stage": epoch.stage, "prototypes": epoch.prototypes}
     record |= {"model": epoch.yields_model, "train_loss": loss / seen, "train_accuracy": right / seen}
     state = state._replace(totals=np.zeros(3, np.float32))
     if epoch.stage == "warm":

@@ -52,9 +52,9 @@ def _replacements(job: Job, network: Network, label: int, count: int, taken: set
     # Unlike a rejected patch means farther from it than its match in a typical image of the class.
     reach = np.median(scored.distances[own, CANDIDATES:], 0)
     gaps = np.stack([np.square(vectors[:CANDIDATES] - banned).sum((1, 2, 3)) for banned in vectors[CANDIDATES:]], 1)
-    unlike, fresh = (gaps > reach).all(1), ~np.isin(rows, banned_rows)
+    unlike, fresh = np.asarray((gaps > reach).all(1)), ~np.isin(rows, banned_rows)
 
-    chosen = []
+    chosen: list[int] = []
     for candidate in np.lexsort((-merit, ~fresh)):
         if unlike[candidate] and job.kin[rows[candidate]] not in taken and len(chosen) < count:
             taken.add(job.kin[rows[candidate]])

@@ -19,7 +19,7 @@ TRIAL_STEPS = 100
 def try_shapes(job: Job) -> list[dict[str, Any]]:
     """A line for each shape, the best first. As in the paper, neither 1×1 nor the whole map is a candidate."""
     side = job.architecture.cells - job.architecture.kernel + 1
-    shapes = [s for s in itertools.product(SIDES, repeat=2) if max(s) <= side and s not in ((1, 1), (side, side))]
+    shapes = [s for s in itertools.product(SIDES, SIDES) if max(s) <= side and s not in ((1, 1), (side, side))]
     warm_epoch = plan(FROZEN, job.variant, len(job.train), job.batch_size)[0]
     job = replace(job, architecture=replace(job.architecture, scaled=True), recipe=FROZEN, epochs=[warm_epoch])
     warm = deque(loop.train(job, loop.start(job)), 1)[0].state

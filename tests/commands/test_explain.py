@@ -164,7 +164,15 @@ def test_a_page_shows_its_boxes_in_a_browser_and_asks_for_nothing(run, image, cl
         cli("explain", run.path, image, "--region", "heat", "--out", path := tmp_path / "page.html")
     links = re.findall(r"""(?:href|src)=["']([^"']*)|url\(([^)]*)""", path.read_text())
     assert all("".join(link).startswith(("#", "data:")) for link in links)
-    options = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync".split()
+    options = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+    ]
     options += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     shot = [
         f"--user-data-dir={tmp_path / 'profile'}",

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from qpnet.errors import UserError
 from qpnet.network.backbones import Backbone
 from qpnet.network.catalogue import BACKBONES
-from qpnet.network.convolution import convolve, winograd_kernel
+from qpnet.network.convolution import convolve, cpu_kernel
 from qpnet.network.weights import from_timm, layer_shapes, load_backbone, random_backbone, timm_names
 from qpnet.training.devices import Devices
 from qpnet.training.encoder import Encoder
@@ -70,22 +70,22 @@ def test_the_catalogue_knows_the_maps_shape(backbone):
         assert maps.shape == (1, spec.cells(size, stride), spec.cells(size, stride), spec.channels(stride))
 
 
-@pytest.mark.parametrize("size", [(6, 6), (7, 5), (1, 2)])
-def test_winograd_and_its_gradients_match_the_plain_convolution(size):
+@pytest.mark.parametrize(("images", "side", "stride"), [((2, 6, 6), 3, 1), ((3, 7, 5), 3, 1), ((2, 7, 6), 3, 2), ((2, 5, 6), 1, 2)])
+def test_the_cpu_forms_and_their_gradients_match_the_plain_convolution(images, side, stride):
     rng = np.random.default_rng(0)
     x, kernel, weights = (
-        rng.standard_normal(shape, np.float32) for shape in ((2, *size, 5), (3, 3, 5, 4), (2, *size, 4))
+        rng.standard_normal(shape, np.float32) for shape in ((*images, 64), (side, side, 64, 65), (*images, 65))
     )
 
     def results(prepare):
         def total(x, kernel):
-            y = convolve(x, prepare(kernel))
-            return (y * weights).sum(), y
+            y = convolve(x, prepare(kernel), stride)
+            return (y * weights[:, ::stride, ::stride]).sum(), y
 
         with jax.default_matmul_precision("highest"):
             return jax.jit(jax.grad(total, (0, 1), has_aux=True))(x, kernel)
 
-    chex.assert_trees_all_close(results(winograd_kernel), results(lambda kernel: kernel), atol=1e-4)
+    chex.assert_trees_all_close(results(lambda kernel: cpu_kernel(kernel, stride)), results(lambda kernel: kernel), atol=1e-3)
 
 
 def test_this_devices_fast_path_gives_the_plain_float32_maps():

@@ -75,7 +75,7 @@ def test_the_step_and_the_projection_lower_for_accelerators(stages, platform, mo
     monkeypatch.setattr(loop, "compiled_step", lambda _: lambda *arguments: calls.append(arguments) or arguments[1])
     stepped(stages, "backbone")
     program, *arguments = calls[0]
-    program = replace(program, backbone=program.backbone.clone(dtype=jax.numpy.bfloat16, winograd=False))
+    program = replace(program, backbone=program.backbone.clone(dtype=jax.numpy.bfloat16, for_cpu=False))
     batch = {"maps": stages.job.inputs.maps_at(np.arange(4)), "labels": np.zeros(4, np.int32)}
 
     def lowered(function, static, *arguments):
