@@ -37,8 +37,8 @@ HOST_POLL_STEPS = 25  # Hosts agree on whether to save or stop this often, since
 def network_fitter(dataset: Dataset, settings: Settings, devices: Devices) -> Fitter:
     """Checks all that can be checked before the run folder is made."""
     require(dataset.table is None, f"{dataset.origin} is a table, and a network needs images. Add --model rules.")
-    recipe, variant = resolve(settings.recipe_name, settings), VARIANTS[settings.model]
     classes, fewest = len(dataset.classes), fewest_images(dataset)
+    recipe, variant = resolve(settings.recipe_name, settings, fewest), VARIANTS[settings.model]
     architecture = design(settings, recipe, variant, classes=classes, fewest=fewest, masked=settings.masks)
     if 0 < architecture.per_class < settings.prototypes:
         note(f"The smallest class has {fewest} training images, so each class gets {fewest} prototypes.")

@@ -65,13 +65,9 @@ class NetworkStages:
     @functools.cached_property
     def job(self) -> Job:
         settings, variant = self.settings, VARIANTS["quasi"]
-        dataset, recipe = (
-            load(str(self.images), settings, size=settings.image_size, seed=0),
-            resolve("finetune", settings),
-        )
-        architecture = design(
-            settings, recipe, variant, classes=len(dataset.classes), fewest=fewest_images(dataset), masked=False
-        )
+        dataset = load(str(self.images), settings, size=settings.image_size, seed=0)
+        recipe = resolve("finetune", settings, fewest := fewest_images(dataset))
+        architecture = design(settings, recipe, variant, classes=len(dataset.classes), fewest=fewest, masked=False)
         backbone = self.weights or random_backbone(settings.backbone, recipe.stride)
         inputs = open_inputs(dataset, architecture, backbone, self.devices, settings)
         return Job(

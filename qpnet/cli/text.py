@@ -4,6 +4,8 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from qpnet.report.numbers import number, percent, probability
+
 Result = dict[str, Any]
 MOST_CLASSES = 12  # With more, the confusion matrix is left to the JSON.
 
@@ -19,10 +21,6 @@ def table(lines: Iterable[Sequence[object]], left: int = 1) -> str:
     return "\n".join("  ".join(line).rstrip() for line in aligned)
 
 
-def _show(value: float | None, form: str = ".3f") -> str:
-    return "-" if value is None else format(value, form)
-
-
 def _paragraphs(*parts: str | None) -> str:
     return "\n\n".join(filter(None, parts))
 
@@ -36,7 +34,7 @@ def scores(result: Result) -> str:
     low, high = result["intervals"]["accuracy"]
     headline = (
         f"{result['split'].capitalize()} accuracy {result['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}), "
-        f"MCC {result['mcc']:.3f}, AUROC {_show(result['auroc'])}, "
+        f"MCC {result['mcc']:.3f}, AUROC {number(result['auroc'])}, "
         f"on {result['n']:,}{' synthetic' * result['synthetic']} items"
     )
     if patients := result.get("patients"):
@@ -98,7 +96,7 @@ def _verdicts(items: list[Result]) -> str:
             [
                 item["path"],
                 item["label"],
-                f"{item['probabilities'][item['label']]:.1%}",
+                probability(item["probabilities"][item["label"]]),
                 "unfamiliar" * item["unfamiliar"],
             ]
             for item in items
@@ -154,7 +152,7 @@ def benchmark(result: Result) -> str:
         [
             s["name"],
             f"{s['per_second']:,.0f} {s['unit']}/s",
-            _show(s["share_of_peak"], ".0%"),
+            percent(s["share_of_peak"], 0),
             f"{s['first_call_seconds']:.1f} s",
         ]
         for s in result["stages"]

@@ -12,29 +12,13 @@ import jinja2
 import qpnet
 from qpnet.explain.values import Explanation
 from qpnet.network.catalogue import VARIANTS
+from qpnet.report.numbers import number, p_value, percent, probability
 from qpnet.report.pictures import Pictures, overlay_uri
 from qpnet.settings import Settings, flag
 
 EXPLANATION_OPENING = '<!doctype html><html lang="en" data-qpnet="explanations">'
 TITLES = {name: variant.title for name, variant in VARIANTS.items()} | {"rules": "IF-THEN rules"}
 PRIVATE_OPTIONS = "weights", "features", "cache_dir", "coordinator", "patient_pattern"
-
-
-def percent(value: float | None, digits: int = 1) -> str:
-    return "–" if value is None else f"{value:.{digits}%}"
-
-
-def number(value: float | None, digits: int = 3) -> str:
-    return "–" if value is None else f"{value:.{digits}f}"
-
-
-def probability(value: float) -> str:
-    """Never a flat 100% or 0%, which no validation set could support."""
-    return ">99.9%" if value > 0.999 else "<0.1%" if value < 0.001 else f"{value:.1%}"
-
-
-def p_value(value: float) -> str:
-    return "<0.001" if value < 0.001 else f"{value:.3f}"
 
 
 def _plot(*arguments: Any, **options: Any) -> str:

@@ -38,7 +38,7 @@ def line_plot(
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The reader's browser sets the text, with its own fonts.
         figure = Figure((4.4, 3.1))
-        axes = figure.add_axes((0.17, 0.16, 0.8, 0.8))
+        axes = figure.add_axes((0.2, 0.16, 0.78, 0.8))
         styles = zip(*map(itertools.cycle, (COLOURS, DASHES, [None] if curves else MARKERS)), strict=False)
         lines = [
             axes.plot(*points, color=colour, linestyle=dashes, marker=marker, markersize=4)[0]

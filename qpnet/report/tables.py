@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from qpnet.data.sheets import write_csv
-from qpnet.report.pages import TITLES, p_value, render
+from qpnet.report.numbers import p_value
+from qpnet.report.pages import TITLES, render
 from qpnet.runs.files import write_json, write_text
 
 FIGURES = {"accuracy": "Accuracy (%)", "precision": "Precision", "recall": "Recall", "f1": "F1", "mcc": "MCC"}

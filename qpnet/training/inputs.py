@@ -168,7 +168,9 @@ class Inputs:
         if self.devices.single_cpu:
 
             def compute(request: Batch) -> Any:
-                batch = {name: feeds[name].finish(feeds[name].read(v)) if name in feeds else v for name, v in request.items()}
+                batch = {
+                    name: feeds[name].finish(feeds[name].read(v)) if name in feeds else v for name, v in request.items()
+                }
                 return jax.device_get(compiled(*static, weights, batch))
 
             results = prefetched(compute, requests, min(CORES, MOST_STREAMS))

@@ -7,8 +7,9 @@ from typing import Literal
 from qpnet.network.catalogue import Variant
 from qpnet.training.settings import NetworkSettings
 
-LEAST_STEPS = 25  # In an epoch: a small data set is gone through several times, or the schedule would be too short.
+LEAST_STEPS = 50  # In an epoch: a small data set is gone through several times, or the schedule would be too short.
 WARM_STEPS = 100, 400  # The warm start takes one epoch, within these bounds.
+FEW_IMAGES, FEW_IMAGES_DROPOUT = 100, 0.3  # A class with fewer is learned by heart unless more channels drop out.
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,14 @@ RECIPES = {
 REFIT = replace(FROZEN, frozen_epochs=2, learning_rate=FROZEN.learning_rate / 3)  # After prototypes are replaced.
 
 
-def resolve(name: str, settings: NetworkSettings) -> Recipe:
-    """The named recipe, with whatever the user has set. `--epochs` counts the recipe's last stage."""
+def resolve(name: str, settings: NetworkSettings, fewest: int) -> Recipe:
+    """The named recipe for data whose smallest class has `fewest` images, with whatever the user has set.
+
+    `--epochs` counts the recipe's last stage.
+    """
     recipe = RECIPES[name]
     given = {field.name: getattr(settings, field.name, None) for field in fields(recipe)}
+    given["dropout"] = FEW_IMAGES_DROPOUT if recipe.dropout and fewest < FEW_IMAGES else None
     given["anchor"] = recipe.anchor and settings.anchor
     if settings.epochs and recipe.backbone_epochs:
         given |= {"backbone_epochs": settings.epochs, "frozen_epochs": min(settings.epochs, recipe.frozen_epochs)}
