@@ -121,6 +121,6 @@ def _converted(name: str, value: Any, annotation: Any) -> Any:
         if float in kinds and isinstance(value, numbers.Real):
             return float(value)
         if str in kinds and isinstance(value, os.PathLike | numbers.Integral):
-            return str(value)
+            return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
     wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}.get(kinds[0])
     raise UserError(f"{flag(name)} must be {wanted or 'one of ' + ', '.join(map(str, choices))}; got {value!r}.")

@@ -1,5 +1,6 @@
 """The `Model` of a network."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +16,7 @@ from qpnet.progress import progress
 from qpnet.runs.networks import load_network, save_network
 from qpnet.settings import Settings
 from qpnet.training.survey import Survey
-from qpnet.training.trained import Network
+from qpnet.training.trained import READ_AT_ONCE, Network
 
 
 @dataclass(eq=False, repr=False)
@@ -40,15 +41,11 @@ class NetworkModel(Model):
 
     def survey(self, items: Items) -> Survey:
         assert isinstance(items, list)
-        parts = []
-        with progress("Predicting", len(items)) as advance:
-            for inputs in self.network.read(items):
-                parts.append(self.network.survey(inputs))
-                advance(len(parts[-1].logits))
-        return Survey(*map(np.concatenate, zip(*parts, strict=True)))
+        return _joined(map(self.network.survey, self.network.read(items)), len(items))
 
     def survey_rows(self, dataset: Dataset, rows: np.ndarray) -> Survey:
-        return self.network.survey(self.network.inputs_from(dataset, self.settings), rows)
+        inputs, starts = self.network.inputs_from(dataset, self.settings), range(0, len(rows), READ_AT_ONCE)
+        return _joined((self.network.survey(inputs, rows[start : start + READ_AT_ONCE]) for start in starts), len(rows))
 
     def answers(self, seen: Survey) -> Answers:
         return Answers(self.network.probabilities(seen.logits), self.network.unfamiliar(seen.pooled))
@@ -67,3 +64,12 @@ class NetworkModel(Model):
         prototypes = [{"id": p.id, "class": self.classes[p.label], "source": p.source} for p in network.prototypes]
         shape = {"prototype_shape": list(network.architecture.shape)} if prototypes else {}
         return {"backbone": network.architecture.backbone, "prototypes": prototypes, **shape}
+
+
+def _joined(surveys: Iterable[Survey], images: int) -> Survey:
+    parts = []
+    with progress("Predicting", images) as advance:
+        for part in surveys:
+            parts.append(part)
+            advance(len(part.logits))
+    return Survey(*map(np.concatenate, zip(*parts, strict=True)))

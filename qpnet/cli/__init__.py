@@ -1,5 +1,7 @@
 """Flags in, text or JSON out."""
 
+import atexit
+import gc
 import json
 import os
 import sys
@@ -28,6 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from qpnet.cli.commands import COMMANDS
     from qpnet.cli.parsing import overview, parse
 
+    # Importing and tracing make many objects that stay. Searching them for cycles would slow every short command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if name in ("-h", "--help", "--version"):
         print(f"qpnet {qpnet.__version__}" if name == "--version" else overview(COMMANDS))

@@ -52,8 +52,13 @@ class Architecture:
         return np.repeat(np.arange(self.classes), self.per_class)
 
     @property
+    def useful_spread(self) -> float:
+        """The range of latent values within which distances stay where Eq. 2 still has a slope."""
+        return (LARGEST_DISTANCE / (max(self.depth, 1) * self.shape[0] * self.shape[1])) ** 0.5
+
+    @property
     def latent_scale(self) -> float:
-        return (LARGEST_DISTANCE / (self.depth * self.shape[0] * self.shape[1])) ** 0.5 if self.scaled else 1.0
+        return self.useful_spread if self.scaled else 1.0
 
     def centres(self, axis: int) -> np.ndarray:
         """The pixel coordinate at the middle of each row (axis 0) or column (axis 1) of patches."""

@@ -54,6 +54,9 @@ def initial_head(architecture: Architecture, sample: np.ndarray, other_weight: f
     def dense(inputs: int, outputs: int, gain: float = 1.0) -> Weights:
         return {"kernel": he_normal(rng, (inputs, outputs)) * np.float32(gain), "bias": np.zeros(outputs, np.float32)}
 
+    # An unscaled space starts narrow. Were distances to start in the hundreds, the cluster cost would outweigh the
+    # cross-entropy until it had pulled every patch to one point.
+    spread = min(architecture.useful_spread / architecture.latent_scale, 1.0)
     weights: Weights = {
         "input": {"mean": cells.mean(0), "scale": np.array([(cells.var(0).mean() + 1e-12) ** -0.5], np.float32)},
         "linear": dense(depth, architecture.classes, 0.1),
@@ -61,11 +64,11 @@ def initial_head(architecture: Architecture, sample: np.ndarray, other_weight: f
     if architecture.depth:
         weights["added"] = {
             "first": dense(architecture.kernel**2 * cells.shape[1], depth),
-            "second": dense(depth, depth),
+            "second": dense(depth, depth, spread),
         }
     if architecture.per_class:
         drawn = rng.random((len(architecture.owners), *architecture.shape, depth), np.float32)
-        weights["prototypes"] = drawn * np.float32(architecture.latent_scale)
+        weights["prototypes"] = (0.5 + (drawn - 0.5) * spread) * np.float32(architecture.latent_scale)
         weights["last"] = last_layer(architecture, other_weight)
     return weights
 

@@ -95,8 +95,15 @@ class Inputs:
     def maps(self) -> Feed:
         if self._stored:
             return self._stored
+        if self.devices.single_cpu:
+            return Feed(lambda rows: rows, self._encode_distinct)
         images = self.images
         return Feed(images.read, lambda read: self.encoder(images.finish(read)))
+
+    def _encode_distinct(self, rows: np.ndarray) -> Array:
+        """Padding repeats a row, and on a CPU that would cost as much as another image."""
+        distinct, places = np.unique(rows, return_inverse=True)
+        return self.encoder(self.pixels[distinct])[places]
 
     def through(self, encoder: Encoder) -> "Inputs":
         """The same images under another backbone."""

@@ -33,7 +33,21 @@ FROZEN = Recipe(frozen_epochs=6, backbone_epochs=0)
 RECIPES = {
     "frozen": FROZEN,
     "finetune": replace(FROZEN, backbone_epochs=15),
-    "paper": Recipe(0, 50, 32, 512, 2, "sgd", 1e-2, 1e-2, 0.0, 4, projection_interval=5, anchor=False, literal=True),
+    "paper": Recipe(
+        frozen_epochs=0,
+        backbone_epochs=50,
+        stride=32,
+        depth=512,
+        kernel=2,
+        optimizer="sgd",
+        learning_rate=5e-3,
+        backbone_learning_rate=5e-3,
+        dropout=0.0,
+        patience=4,
+        projection_interval=5,
+        anchor=False,
+        literal=True,
+    ),
 }
 REFIT = replace(FROZEN, frozen_epochs=2, learning_rate=FROZEN.learning_rate / 3)  # After prototypes are replaced.
 
