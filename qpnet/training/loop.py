@@ -41,9 +41,9 @@ class Progress(NamedTuple):
 
 
 def best(history: list[Record]) -> Record:
-    """The epoch whose model does best on validation data."""
+    """The epoch whose model has the least validation loss. Accuracy on a few dozen images is too coarse for that."""
     models = [record for record in history if record["model"]]
-    return max(models, key=lambda record: (record["validation_balanced_accuracy"], -record["validation_loss"]))
+    return min(models, key=lambda record: record["validation_loss"])
 
 
 def start(job: Job) -> Progress:
@@ -188,7 +188,9 @@ def validation_scores(logits: np.ndarray, labels: np.ndarray) -> Record:
         fit_temperature(logits, labels),
     )
     return {
-        "validation_loss": float(log_loss(logits / temperature, labels).mean()),
+        "validation_loss": float(
+            np.average(log_loss(logits / temperature, labels), weights=1 / np.bincount(labels)[labels])
+        ),
         "validation_accuracy": float(scores.accuracy(confusion)),
         "validation_balanced_accuracy": float(scores.balanced_accuracy(confusion)),
         "validation_mcc": float(scores.mcc(confusion)),

@@ -7,7 +7,8 @@ from typing import Literal
 from qpnet.network.catalogue import Variant
 from qpnet.training.settings import NetworkSettings
 
-LEAST_STEPS = 50  # In an epoch: a small data set is gone through several times, or the schedule would be too short.
+# In an epoch: a small data set is gone through several times, or the schedule would be too short.
+LEAST_STEPS = {"frozen": 100, "backbone": 50}
 WARM_STEPS = 100, 400  # The warm start takes one epoch, within these bounds.
 FEW_IMAGES, FEW_IMAGES_DROPOUT = 100, 0.3  # A class with fewer is learned by heart unless more channels drop out.
 
@@ -85,17 +86,18 @@ class Epoch:
 
 
 def plan(recipe: Recipe, variant: Variant, images: int, batch_size: int) -> list[Epoch]:
-    steps = max(-(-images // batch_size), LEAST_STEPS)
+    batches = -(-images // batch_size)
     epochs = []
     free = recipe.frozen_epochs // 3  # Epochs before anchoring.
     if variant.shape and not recipe.literal:
-        warm = min(max(steps, WARM_STEPS[0]), WARM_STEPS[1])
+        warm = min(max(batches, WARM_STEPS[0]), WARM_STEPS[1])
         epochs.append(Epoch("warm", "none", warm, 0, 1))
     stages: dict[Literal["frozen", "backbone"], int] = {
         "frozen": recipe.frozen_epochs,
         "backbone": recipe.backbone_epochs,
     }
     for stage, count in stages.items():
+        steps = max(batches, LEAST_STEPS[stage])
         for index in range(count):
             epoch, last = Epoch(stage, "none", steps, index, count, yields_model=True), index == count - 1
             if variant.shape and recipe.anchor and (stage == "backbone" or index >= free):
@@ -108,7 +110,7 @@ def plan(recipe: Recipe, variant: Variant, images: int, batch_size: int) -> list
 
 
 def refit_plan(images: int, batch_size: int) -> list[Epoch]:
-    steps = min(max(-(-images // batch_size), LEAST_STEPS), WARM_STEPS[1])
+    steps = min(max(-(-images // batch_size), LEAST_STEPS["frozen"]), WARM_STEPS[1])
     return [
         Epoch("frozen", "anchored", steps, index, REFIT.frozen_epochs, yields_model=True)
         for index in range(REFIT.frozen_epochs)

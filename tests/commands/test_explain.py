@@ -93,12 +93,12 @@ def test_an_output_never_replaces_a_users_file(run, image, cli, tmp_path):
 
 def test_a_corner_mark_is_flagged_and_masks_keep_the_model_off_it(small, phantoms, cli, tmp_path):
     data = write_phantoms(tmp_path / "data", 50, 96, 5, masks=True)
-    for path in data.glob("patchy-haze/*.png"):
+    for path in data.glob("clear/*.png"):
         pixels = np.array(Image.open(path))
-        pixels[2:14, 2:14] = 255
+        pixels[:20, :20] = 255 * (np.indices((20, 20)) // 3 % 2).prod(0)
         Image.fromarray(pixels).save(path)
     fooled = qpnet.train(data, tmp_path / "plain", **small)
-    assert "patchy-haze" in [each["details"]["class"] for each in fooled.findings if each["kind"] == "border-evidence"]
+    assert "clear" in [each["details"]["class"] for each in fooled.findings if each["kind"] == "border-evidence"]
     masked = qpnet.train(data, tmp_path / "masked", masks=True, **small)
     assert all(line["inside_masks"] == 1 for line in masked.evidence_places)
     assert qpnet.evaluate(masked, phantoms)["accuracy"] > 0.8 > qpnet.evaluate(fooled, phantoms)["accuracy"]

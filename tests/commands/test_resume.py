@@ -59,7 +59,7 @@ def run_steps(epochs):
     """The steps of the warm start and that many epochs, on a small data set."""
     from qpnet.training.recipes import LEAST_STEPS, WARM_STEPS
 
-    return WARM_STEPS[0] + epochs * LEAST_STEPS
+    return WARM_STEPS[0] + epochs * LEAST_STEPS["frozen"]
 
 
 def test_a_full_disk_or_device_stops_with_the_remedy_and_loses_nothing(

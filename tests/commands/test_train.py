@@ -49,9 +49,9 @@ def test_a_moved_run_evaluates_to_the_same_scores_without_its_cache(run, cli, tm
 
 
 def test_the_chosen_model_is_the_best_on_validation_data(run, cli):
-    best = max(line["validation_balanced_accuracy"] for line in run.history if line["model"])
+    best = min((line for line in run.history if line["model"]), key=lambda line: line["validation_loss"])
     kept = cli("evaluate", run.path, "--checkpoint", "best")
-    assert (kept["split"], kept["balanced_accuracy"]) == ("validation", best)
+    assert (kept["split"], kept["mcc"], run.chosen_epoch) == ("validation", best["validation_mcc"], best["epoch"])
     assert cli("evaluate", run.path, "--split", "val")["confusion"] == kept["confusion"]
     assert "Choose best, last, " in cli.refuses("evaluate", run.path, "--checkpoint", "99")
 

@@ -70,7 +70,9 @@ def test_the_catalogue_knows_the_maps_shape(backbone):
         assert maps.shape == (1, spec.cells(size, stride), spec.cells(size, stride), spec.channels(stride))
 
 
-@pytest.mark.parametrize(("images", "side", "stride"), [((2, 6, 6), 3, 1), ((3, 7, 5), 3, 1), ((2, 7, 6), 3, 2), ((2, 5, 6), 1, 2)])
+@pytest.mark.parametrize(
+    ("images", "side", "stride"), [((2, 6, 6), 3, 1), ((3, 7, 5), 3, 1), ((2, 7, 6), 3, 2), ((2, 5, 6), 1, 2)]
+)
 def test_the_cpu_forms_and_their_gradients_match_the_plain_convolution(images, side, stride):
     rng = np.random.default_rng(0)
     x, kernel, weights = (
@@ -85,7 +87,9 @@ def test_the_cpu_forms_and_their_gradients_match_the_plain_convolution(images, s
         with jax.default_matmul_precision("highest"):
             return jax.jit(jax.grad(total, (0, 1), has_aux=True))(x, kernel)
 
-    chex.assert_trees_all_close(results(lambda kernel: cpu_kernel(kernel, stride)), results(lambda kernel: kernel), atol=1e-3)
+    chex.assert_trees_all_close(
+        results(lambda kernel: cpu_kernel(kernel, stride)), results(lambda kernel: kernel), atol=1e-3
+    )
 
 
 def test_this_devices_fast_path_gives_the_plain_float32_maps():

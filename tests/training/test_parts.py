@@ -53,13 +53,13 @@ def test_every_plan_ends_each_stage_on_a_model_with_real_patches(recipe, model, 
 
 
 def test_a_stage_stops_when_its_models_stop_improving():
-    def history(*accuracies):
-        line = {"model": True, "stage": "frozen", "validation_loss": 1.0}
-        return [line | {"epoch": n, "validation_balanced_accuracy": value} for n, value in enumerate(accuracies, 1)]
+    def history(*losses):
+        line = {"model": True, "stage": "frozen"}
+        return [line | {"epoch": n, "validation_loss": value} for n, value in enumerate(losses, 1)]
 
-    assert loop.exhausted(history(0.5, 0.9, 0.8, 0.8), patience=2)
-    assert not loop.exhausted(history(0.5, 0.9, 0.8), patience=2)
-    assert loop.best(history(0.5, 0.9, 0.8))["epoch"] == 2
+    assert loop.exhausted(history(0.5, 0.1, 0.2, 0.2), patience=2)
+    assert not loop.exhausted(history(0.5, 0.1, 0.2), patience=2)
+    assert loop.best(history(0.5, 0.1, 0.2))["epoch"] == 2
 
 
 def logits_of(distances):
