@@ -23,6 +23,7 @@ def test_a_wheel_installs_one_name_and_runs_beside_a_users_own_data_py(tmp_path)
 
     home.mkdir()
     (home / "data.py").write_text("raise RuntimeError('the user’s own')", "utf-8")
-    code = f"import sys; sys.path.insert(1, {str(site)!r}); import qpnet.data.loading as a, qpnet.evo.rules as b; print(a, b)"
+    code = f"import sys; sys.path.insert(1, {str(site)!r})\n"
+    code += "import qpnet.data.loading as a, qpnet.evo.rules as b; print(a, b)"
     found = subprocess.run([sys.executable, "-c", code], cwd=home, check=True, capture_output=True, text=True).stdout
     assert found.count(str(site)) == 2

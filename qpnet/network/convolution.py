@@ -6,7 +6,7 @@ them: each 2×2 block of outputs comes from a 4×4 tile of inputs with 16 produc
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp

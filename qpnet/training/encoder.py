@@ -56,7 +56,7 @@ class Encoder:
         self.variables = {"params": weights, **_fold(self.backbone, weights)}
 
     def __call__(self, pixels: Any) -> Any:
-        """One batch of uint8 images [B, S, S, 1 or 3] to maps. A single CPU takes and returns any number, on the host."""
+        """A batch of uint8 images [B, S, S, 1 or 3] to maps. A single CPU takes any number, on the host."""
         if not self.devices.single_cpu:
             return _encode(self.backbone, self.variables, pixels)
         # XLA spreads one small product over a CPU's cores poorly; a stream of chunks for each core keeps all busy.
