@@ -126,6 +126,8 @@ class Backbone(nn.Module):
             for layer in range(1, layers + 1):
                 name = f"features.denseblock{stage}.denselayer{layer}"
                 y = self._conv(nn.relu(Norm(name=f"{name}.norm1")(x)), f"{name}.conv1", 4 * spec.width, 1)
-                x = jnp.concatenate([x, self._conv(nn.relu(y), f"{name}.conv2", spec.width, 3, then="nothing")], -1)
+                # The later stages' many small layers would take longer to compile in the CPU's form than it saves.
+                grow = Conv(spec.width, 3, then="nothing", for_cpu=self.for_cpu and stage <= 2, name=f"{name}.conv2")
+                x = jnp.concatenate([x, grow(nn.relu(y))], -1)
             x = nn.relu(Norm(name="features.norm5" if stage == 4 else f"features.transition{stage}.norm")(x))
         return x

@@ -23,7 +23,7 @@ def cpu_kernel(kernel: Array, stride: int) -> Array | Tile:
     """
     size, _, inputs, outputs = kernel.shape
     if size == 3 and stride == 1:
-        return winograd_kernel(kernel) if min(inputs, outputs) >= 64 else kernel
+        return winograd_kernel(kernel) if inputs >= 64 and outputs >= 32 else kernel
     return kernel.reshape(-1, outputs) if inputs >= 64 else kernel
 
 

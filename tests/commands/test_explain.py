@@ -101,7 +101,12 @@ def test_a_corner_mark_is_flagged_and_masks_keep_the_model_off_it(small, phantom
     assert "clear" in [each["details"]["class"] for each in fooled.findings if each["kind"] == "border-evidence"]
     masked = qpnet.train(data, tmp_path / "masked", masks=True, **small)
     assert all(line["inside_masks"] == 1 for line in masked.evidence_places)
-    assert qpnet.evaluate(masked, phantoms)["accuracy"] > 0.8 > qpnet.evaluate(fooled, phantoms)["accuracy"]
+    unmarked = write_phantoms(tmp_path / "unmarked", 50, 96, 5, masks=True)
+    for trained, unmoved in (masked, True), (fooled, False):
+        before, after = (
+            [each.label for each in trained.load().predict(folder / "clear")] for folder in (data, unmarked)
+        )
+        assert (before == after) == unmoved
     bare = shutil.copy(phantoms / "clear" / "synthetic-clear-0.png", tmp_path)
     assert "--masks" in cli.refuses("predict", masked.path, bare)
     assert cli("predict", masked.path, bare, "--masks", phantoms / "clear" / "masks")["predictions"][0]["path"] == bare
