@@ -100,7 +100,7 @@ def _categories(column: pd.Series) -> pd.Categorical:
     # A column of codes turns from 3 into 3.0 as soon as it has a gap, and is still the same category.
     names = [str(int(value)) if isinstance(value, float) and value.is_integer() else str(value) for value in values]
     known = pd.Categorical(names)
-    return pd.Categorical.from_codes(np.append(known.codes, -1)[codes], known.categories)
+    return pd.Categorical.from_codes(np.append(known.codes, np.int64(-1))[codes], known.categories)
 
 
 def _numbers(column: pd.Series) -> np.ndarray:
