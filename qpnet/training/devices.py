@@ -65,6 +65,8 @@ class Devices:
 
     def share(self, array: Any, rows: np.ndarray | None = None) -> jax.Array:
         """Splits `array[rows]` between the devices. Each host reads only what its own devices take."""
+        if len(self.members) == 1:
+            return jax.device_put(array if rows is None else array[rows], self.split)
         index = np.arange(len(array)) if rows is None else rows
         shape = (len(index), *array.shape[1:])
         return jax.make_array_from_callback(shape, self.split, lambda part: array[index[part[0]]])  # type: ignore[index]

@@ -35,11 +35,16 @@ class Feed(NamedTuple):
 _take = jax.jit(lambda array, rows: array[rows])
 
 
+def _sent(array: np.ndarray, devices: Devices) -> Any:
+    """A small array reaches a single device soonest as an argument of the call that needs it."""
+    return array if len(devices.members) == 1 else devices.share(array)
+
+
 def feed(array: Any, devices: Devices) -> Feed:
     """An array that fits stays on the devices, and only row numbers travel."""
     if devices.has_room(math.prod(array.shape) * array.dtype.itemsize):
         resident = devices.replicate(array[:])
-        return Feed(lambda rows: devices.share(rows.astype(np.int32)), lambda rows: _take(resident, rows))
+        return Feed(lambda rows: _sent(rows.astype(np.int32), devices), lambda rows: _take(resident, rows))
     return Feed(array.__getitem__ if devices.single_cpu else lambda rows: devices.share(array, rows))
 
 
@@ -56,10 +61,9 @@ def prefetched(read: Callable[[Any], Any], items: Iterable[Any], threads: int = 
 
 def batches(feeds: dict[str, Feed], requests: Iterable[Batch], devices: Devices) -> Iterator[Batch]:
     """In each request, a feed's name maps to the rows wanted from it. Any other array is sent as it is."""
-    send = (lambda array: array) if devices.single_cpu else devices.share
 
     def read(request: Batch) -> Batch:
-        return {name: feeds[name].read(v) if name in feeds else send(v) for name, v in request.items()}
+        return {name: feeds[name].read(v) if name in feeds else _sent(v, devices) for name, v in request.items()}
 
     for batch in prefetched(read, requests):
         yield {name: feeds[name].finish(value) if name in feeds else value for name, value in batch.items()}

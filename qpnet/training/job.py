@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
 from qpnet.data.dataset import Dataset
@@ -16,6 +17,8 @@ from qpnet.training.inputs import Inputs
 from qpnet.training.projection import kinship
 from qpnet.training.recipes import Epoch, Recipe
 from qpnet.training.settings import NetworkSettings, parse_shape
+
+USUAL_SIZE = 0.03  # The root mean square of a kernel among torchvision's ImageNet weights.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,17 @@ class Job:
     @functools.cached_property
     def kin(self) -> np.ndarray:
         return kinship(self.dataset, self.architecture.per_class)
+
+    @functools.cached_property
+    def backbone_rates(self) -> np.ndarray:
+        """The peak rate of each of the backbone's tensors.
+
+        Adam takes steps of one length, and published weights differ tenfold in size, so under Adam a tensor's rate
+        follows its size. One rate then suits every backbone.
+        """
+        sizes = np.array([np.sqrt(np.square(tensor).mean()) for tensor in jax.tree.leaves(self.backbone)])
+        factors = np.maximum(sizes / USUAL_SIZE, 0.3) if self.recipe.optimizer == "adam" else np.ones(len(sizes))
+        return (self.recipe.backbone_learning_rate * factors).astype(np.float32)
 
     def inputs_under(self, weights: Weights) -> Inputs:
         """The images through these weights' own backbone, if they have trained one."""

@@ -132,13 +132,14 @@ def steps(job: Job, number: int, state: State, first_step: int = 0) -> Iterator[
     )
     sources = np.array(state.anchors["rows"]) if program.backbone and epoch.prototypes == "anchored" else None
     head_rate = recipe.learning_rate * (HEAD_RATE_WITH_BACKBONE if program.backbone and recipe.frozen_epochs else 1)
+    costs = job.devices.replicate((np.float32(job.variant.cluster), np.float32(job.variant.separation)))
     title = "Warm start" if epoch.stage == "warm" else f"Epoch {epoch_number(job, number)}"
     with progress(title, (epoch.steps - first_step) * job.batch_size) as advance:
         for step, batch in enumerate(
             batches(feeds, _requests(job, number, first_step, sources), job.devices), first_step
         ):
-            rates = head_rate * epoch.rate(step), recipe.backbone_learning_rate * epoch.rate(step)
-            knobs = Knobs(*np.array([*rates, job.variant.cluster, job.variant.separation], np.float32))
+            share = np.float32(epoch.rate(step))
+            knobs = Knobs(np.float32(head_rate) * share, job.backbone_rates * share, *costs)
             state = step_once(program, state, batch, knobs)
             advance(job.batch_size)
             yield state

@@ -32,7 +32,7 @@ class Knobs(NamedTuple):
     """Numbers that may change without another compilation."""
 
     rate: Any
-    backbone_rate: Any
+    backbone_rates: Any  # One for each of the backbone's tensors.
     cluster: Any
     separation: Any
 
@@ -127,10 +127,12 @@ def train_step(program: Program, state: State, batch: Batch, knobs: Knobs) -> St
     gradients = jax.tree.map(lambda a, b: (a + b) / totals[2], direct, *pull_back(on_prototypes))
 
     directions, moments = program.transform.update(gradients, state.moments)
-    rates = {name: knobs.backbone_rate if name == "backbone" else knobs.rate for name in trained}
+    rates = jax.tree.map(lambda _: knobs.rate, trained)
     if "prototypes" in rates:
         rates["prototypes"] *= program.architecture.latent_scale  # They live in the scaled space.
-    moved = {name: optax.tree_utils.tree_add_scale(trained[name], -rates[name], directions[name]) for name in trained}
+    if "backbone" in rates:
+        rates["backbone"] = jax.tree.unflatten(jax.tree.structure(trained["backbone"]), list(knobs.backbone_rates))
+    moved = jax.tree.map(lambda weight, rate, direction: weight - rate * direction, trained, rates, directions)
     anchors = state.anchors and state.anchors | {"windows": windows}
     return State(state.weights | moved, moments, anchors, state.totals + totals)
 
