@@ -28,7 +28,7 @@ def main(
 
     Args:
         only: The works whose names start with one of these: reading, forward, finetune, evaluation, explanation,
-            distance, projection, rules, commands.
+            distance, projection, descriptor, rules, commands.
         data: Images for the whole job, instead of generated ones.
         features: A CSV of features with label and split columns for the rules, instead of a generated table.
         batch_size: Of the fine-tuning step.
@@ -37,7 +37,7 @@ def main(
     import jax
     import torch
 
-    from benchmarks import commands, networks, rules
+    from benchmarks import commands, descriptor, networks, rules
     from qpnet.training.devices import Devices
 
     warnings.filterwarnings("ignore", module="torch")
@@ -47,13 +47,14 @@ def main(
     with tempfile.TemporaryDirectory() as scratch:
         works = networks.works(batch_size, compile, Path(scratch))
         works |= {
+            "descriptor": descriptor.comparisons,
             "rules": lambda: rules.comparisons(features),
             "commands": lambda: commands.comparisons(data, Path(scratch)),
         }
         for name, work in works.items():
             if not only or name.startswith(only):
                 for row in work():
-                    print(f"| {' | '.join(_cell(row[column]) for column in columns)} |", flush=True)
+                    print(f"| {' | '.join(_cell(row.get(column)) for column in columns)} |", flush=True)
 
 
 if __name__ == "__main__":

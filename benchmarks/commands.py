@@ -20,6 +20,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks import peer
+from benchmarks.agreement import agreements
 from benchmarks.networks import PEER_BATCH, repeated
 from qpnet.api.throughput import timed
 from qpnet.data.phantom import write_phantoms
@@ -53,7 +54,7 @@ def comparisons(data: str | None, scratch: Path) -> Iterator[dict[str, Any]]:
     call, count = repeated(lambda: backbone(pixels, peer.Form("plain")), PEER_BATCH)
 
     def row(work: str, seconds: float, note: str = "") -> dict[str, Any]:
-        return {"work": work, "ours": seconds, "peer": "", "theirs": None, "unit": "s", "ratio": None, "note": note}
+        return {"work": work, "ours": seconds, "unit": "s", "note": note}
 
     for number, (work, more) in enumerate(
         (("train, cold", []), ("train again with other head settings", ["--prototypes", 8]))
@@ -79,3 +80,4 @@ def comparisons(data: str | None, scratch: Path) -> Iterator[dict[str, Any]]:
     for work, arguments in commands.items():
         first, *later = (run(cache, *arguments)[0] for _ in range(2 if peer.DEVICE.type == "cuda" else 4))
         yield row(f"{work}, warm", statistics.median(later), f"first call {first:.1f} s")
+    yield from agreements(folder, data, cache)

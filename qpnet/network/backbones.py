@@ -85,7 +85,11 @@ class Backbone(nn.Module):
 
     def _stem(self, x: Array, name: str, features: int) -> Array:
         x = self._conv(x, name, features, 7, 2)
-        return self._end_stem(nn.relu(nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))))
+        if self.for_cpu:  # Rows, then columns: several times quicker there.
+            x = nn.max_pool(nn.max_pool(x, (3, 1), (2, 1), ((1, 1), (0, 0))), (1, 3), (1, 2), ((0, 0), (1, 1)))
+        else:
+            x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        return self._end_stem(nn.relu(x))
 
     def _resnet(self, x: Array, spec: Any, halvings: int) -> Array:
         x = self._stem(x, "conv1", 64)

@@ -17,6 +17,7 @@ from qpnet.network.catalogue import BACKBONES
 
 Weights = dict[str, Any]
 NORM_EPSILON = 1e-5
+KERNEL_SIZE = 0.03  # The usual root mean square of a kernel among torchvision's ImageNet weights.
 CLASSIFIER = re.compile(r"(fc|head|classifier|pre_logits)\.|.*\.num_batches_tracked$")
 NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 
@@ -94,6 +95,21 @@ def from_timm(backbone: str, stride: int, names: set[str], read: Callable[[str],
         require(all(found[part].shape == layer[part].shape for part in layer), f"{wrong}: {name} has another shape.")
         weights[name] = found
     return weights
+
+
+def balanced(weights: Weights) -> Weights:
+    """The same function, with each kernel that a batch norm follows brought to one size.
+
+    Such a kernel's size is arbitrary, and differs tenfold between published weights. No one learning rate would suit.
+    """
+
+    def balance(layer: Weights) -> Weights:
+        if not {"kernel", "scale"} <= set(layer):
+            return layer
+        factor = np.sqrt(np.square(layer["kernel"]).mean()) / KERNEL_SIZE or np.float32(1)
+        return layer | {"kernel": layer["kernel"] / factor, "scale": layer["scale"] * factor}
+
+    return {name: balance(layer) for name, layer in weights.items()}
 
 
 def he_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:

@@ -37,8 +37,9 @@ def line_plot(
     """`curves` draws no markers, on a continuous x axis. `mark` is an x to draw a vertical line at."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The reader's browser sets the text, with its own fonts.
-        figure = Figure((4.4, 3.1))
-        axes = figure.add_axes((0.2, 0.16, 0.78, 0.8))
+        height = 3.1 + 0.22 * -(-len(series) // 2)  # The legend stands above the axes, in two columns.
+        figure = Figure((4.4, height))
+        axes = figure.add_axes((0.2, 0.5 / height, 0.78, 2.45 / height))
         styles = zip(*map(itertools.cycle, (COLOURS, DASHES, [None] if curves else MARKERS)), strict=False)
         lines = [
             axes.plot(*points, color=colour, linestyle=dashes, marker=marker, markersize=4)[0]
@@ -52,7 +53,9 @@ def line_plot(
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.grid(color="#eeeeee")
-        axes.legend(lines, list(series), frameon=False)
+        axes.legend(
+            lines, list(series), frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0
+        )
         text = io.StringIO()
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     drawing = text.getvalue()

@@ -5,18 +5,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-ROTATION = np.radians(12)
-ZOOM = 0.2  # As a logarithm, on each axis.
-SHIFT = 0.08  # As a share of the side.
-GAMMA = 0.4  # As a logarithm.
-CONTRAST = 0.3
-BRIGHTNESS = 0.1
+ROTATION = np.radians(6)
+ZOOM = 0.1  # As a logarithm, on each axis.
+SHIFT = 0.04  # As a share of the side.
+GAMMA = 0.2  # As a logarithm.
+CONTRAST = 0.15
+BRIGHTNESS = 0.05
+UNMOVED = 0.4  # This share of the images keeps its geometry: moving one blurs it, and the network has to know both.
 DRAWS = 8
 
 
 def draw_changes(rng: np.random.Generator, count: int) -> np.ndarray:
     """Zeros leave an image as it is. There is no mirroring: left and right differ in anatomy."""
-    return rng.uniform(-1, 1, (count, DRAWS)).astype(np.float32)
+    changes = rng.uniform(-1, 1, (count, DRAWS)).astype(np.float32)
+    changes[rng.random(count) < UNMOVED, :5] = 0
+    return changes
 
 
 def _warp(image: Array, change: Array, order: int) -> Array:
@@ -32,7 +35,8 @@ def _warp(image: Array, change: Array, order: int) -> Array:
 def _change_one(pixels: Array, mask: Array | None, change: Array) -> tuple[Array, Array | None]:
     x = (pixels / 255) ** jnp.exp(change[5] * GAMMA)
     x = jnp.clip((x - 0.5) * (1 + change[6] * CONTRAST) + 0.5 + change[7] * BRIGHTNESS, 0, 1)
-    x = jax.vmap(lambda channel: _warp(channel, change, 1), 2, 2)(x * 255)
+    x = jax.lax.optimization_barrier(x * 255)  # Or the power is taken again for each of a pixel's four neighbours.
+    x = jax.vmap(lambda channel: _warp(channel, change, 1), 2, 2)(x)
     if mask is None:
         return x, None
     moved = _warp(mask.astype(jnp.float32), change, 0) > 0

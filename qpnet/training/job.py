@@ -1,9 +1,9 @@
 """Everything that one training needs, worked out from the settings and the data."""
 
 import functools
+import math
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 
 from qpnet.data.dataset import Dataset
@@ -18,7 +18,7 @@ from qpnet.training.projection import kinship
 from qpnet.training.recipes import Epoch, Recipe
 from qpnet.training.settings import NetworkSettings, parse_shape
 
-USUAL_SIZE = 0.03  # The root mean square of a kernel among torchvision's ImageNet weights.
+PART_BYTES = 4e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,16 +46,12 @@ class Job:
     def kin(self) -> np.ndarray:
         return kinship(self.dataset, self.architecture.per_class)
 
-    @functools.cached_property
-    def backbone_rates(self) -> np.ndarray:
-        """The peak rate of each of the backbone's tensors.
-
-        Adam takes steps of one length, and published weights differ tenfold in size, so under Adam a tensor's rate
-        follows its size. One rate then suits every backbone.
-        """
-        sizes = np.array([np.sqrt(np.square(tensor).mean()) for tensor in jax.tree.leaves(self.backbone)])
-        factors = np.maximum(sizes / USUAL_SIZE, 0.3) if self.recipe.optimizer == "adam" else np.ones(len(sizes))
-        return (self.recipe.backbone_learning_rate * factors).astype(np.float32)
+    def parts(self, epoch: Epoch) -> int:
+        """How many parts a step's batch is taken in. A CPU takes cached maps a few at a time, to stay in its cache."""
+        if epoch.stage == "backbone" or not self.devices.single_cpu:
+            return self.accumulate
+        size = 4 * math.prod(self.inputs.encoder.map_shape(self.architecture.image_size))
+        return max(-(-self.batch_size // 2 ** max(int(math.log2(PART_BYTES / size)), 0)), self.accumulate)
 
     def inputs_under(self, weights: Weights) -> Inputs:
         """The images through these weights' own backbone, if they have trained one."""

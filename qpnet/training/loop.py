@@ -9,7 +9,7 @@ import numpy as np
 from qpnet import scores
 from qpnet.errors import require
 from qpnet.network.head import initial_head
-from qpnet.network.weights import Weights
+from qpnet.network.weights import Weights, balanced
 from qpnet.progress import progress
 from qpnet.training.augment import draw_changes
 from qpnet.training.bound import check_theorem
@@ -21,13 +21,13 @@ from qpnet.training.last_layer import tune_last_layer
 from qpnet.training.projection import choose, most_telling, nearest_own, patches_of
 from qpnet.training.recipes import Epoch
 from qpnet.training.sampling import Sampler, by_class, sample
-from qpnet.training.step import Knobs, Program, State, compiled_step
+from qpnet.training.step import Program, State, compiled_step
 from qpnet.training.survey import head_of, survey
 
 REFRESHED_SOURCES = 8  # In each step that trains the backbone.
 START_IMAGES = 1024  # Searched for the prototypes' first places.
 TUNING_IMAGES = 4096
-HEAD_RATE_WITH_BACKBONE = 0.3  # The added layers are already trained when fine-tuning starts.
+HEAD_RATE_WITH_BACKBONE = 0.1  # The added layers are already trained when fine-tuning starts.
 Record = dict[str, Any]  # One epoch's line of the history.
 
 
@@ -58,7 +58,11 @@ def program_of(job: Job, epoch: Epoch) -> Program:
         backbone = backbone_for(
             architecture.backbone, architecture.stride, job.devices, fixed_stem=not job.recipe.literal
         )
-    return Program(architecture, epoch.prototypes, backbone, job.recipe.optimizer, job.accumulate)
+    parts = job.parts(epoch)
+    joined = parts == len(job.devices.members) == 1
+    return Program(
+        architecture, epoch.prototypes, backbone, job.recipe.optimizer, parts, not job.recipe.literal, joined
+    )
 
 
 def train(job: Job, resumed: Progress) -> Iterator[Progress]:
@@ -85,7 +89,7 @@ def ready(job: Job, epoch: Epoch, state: State, *, fresh: bool) -> State:
     """Puts the state on the devices. A stage starts its optimiser afresh; a checkpoint holds only its leaves."""
     program, weights = program_of(job, epoch), state.weights
     if program.backbone:
-        weights = {"backbone": job.backbone} | weights
+        weights = {"backbone": balanced(job.backbone)} | weights
     shapes, structure = jax.tree.flatten(jax.eval_shape(program.transform.init, program.trained(weights)))
     leaves = [np.zeros(leaf.shape, leaf.dtype) for leaf in shapes] if fresh else jax.tree.leaves(state.moments)
     # Copied, since the step overwrites its state in place and a CPU device may share memory with the host's arrays.
@@ -114,7 +118,7 @@ def _requests(job: Job, number: int, first_step: int, sources: np.ndarray | None
             )
         if epoch.stage == "backbone" and not recipe.literal:
             request["changes"] = draw_changes(rng, size)
-        request = {name: padded(column, devices * job.accumulate) for name, column in request.items()}
+        request = {name: padded(column, devices * job.parts(epoch)) for name, column in request.items()}
         request["real"] = np.float32(np.arange(len(request["labels"])) < size)
         if sources is not None:
             count = min(REFRESHED_SOURCES, len(sources))
@@ -124,7 +128,7 @@ def _requests(job: Job, number: int, first_step: int, sources: np.ndarray | None
 
 
 def steps(job: Job, number: int, state: State, first_step: int = 0) -> Iterator[State]:
-    """The state after each step of one epoch. Nothing here waits for the devices."""
+    """The state after each step of one epoch."""
     epoch, recipe, inputs = job.epochs[number], job.recipe, job.inputs
     program, step_once = program_of(job, epoch), compiled_step(job.devices.whole)
     feeds = inputs.masks | (
@@ -132,15 +136,16 @@ def steps(job: Job, number: int, state: State, first_step: int = 0) -> Iterator[
     )
     sources = np.array(state.anchors["rows"]) if program.backbone and epoch.prototypes == "anchored" else None
     head_rate = recipe.learning_rate * (HEAD_RATE_WITH_BACKBONE if program.backbone and recipe.frozen_epochs else 1)
-    costs = job.devices.replicate((np.float32(job.variant.cluster), np.float32(job.variant.separation)))
+    costs = job.variant.cluster, job.variant.separation
     title = "Warm start" if epoch.stage == "warm" else f"Epoch {epoch_number(job, number)}"
     with progress(title, (epoch.steps - first_step) * job.batch_size) as advance:
         for step, batch in enumerate(
             batches(feeds, _requests(job, number, first_step, sources), job.devices), first_step
         ):
-            share = np.float32(epoch.rate(step))
-            knobs = Knobs(np.float32(head_rate) * share, job.backbone_rates * share, *costs)
-            state = step_once(program, state, batch, knobs)
+            rates = head_rate * epoch.rate(step), recipe.backbone_learning_rate * epoch.rate(step)
+            state = step_once(program, state, batch, np.array([*rates, *costs], np.float32))
+            if step + 1 == epoch.steps or (program.backbone and job.devices.on_cpu):
+                jax.block_until_ready(state)  # Slow steps would queue up, and the bar and Ctrl-C would run far ahead.
             advance(job.batch_size)
             yield state
 

@@ -9,6 +9,7 @@ from qpnet.training.settings import NetworkSettings
 
 # In an epoch: a small data set is gone through several times, or the schedule would be too short.
 LEAST_STEPS = {"frozen": 100, "backbone": 50}
+RAMP = {"warm": 0.04, "frozen": 0.04, "backbone": 0.15}  # The share of a stage over which its rate rises.
 WARM_STEPS = 100, 400  # The warm start takes one epoch, within these bounds.
 FEW_IMAGES, FEW_IMAGES_DROPOUT = 100, 0.3  # A class with fewer is learned by heart unless more channels drop out.
 
@@ -22,7 +23,7 @@ class Recipe:
     kernel: int = 1
     optimizer: str = "adam"
     learning_rate: float = 6e-3
-    backbone_learning_rate: float = 3e-4
+    backbone_learning_rate: float = 1.5e-4
     dropout: float = 0.1  # Of the backbone's channels.
     patience: int = 8
     projection_interval: int = 3  # In epochs, where prototypes are not anchored.
@@ -82,7 +83,7 @@ class Epoch:
     def rate(self, step: int) -> float:
         """The share of the peak learning rate: a short ramp, then a cosine over the stage."""
         done = (self.index * self.steps + step + 0.5) / (self.count * self.steps)
-        return min(done / 0.04, 1.0) * (1 + math.cos(math.pi * done)) / 2
+        return min(done / RAMP[self.stage], 1.0) * (1 + math.cos(math.pi * done)) / 2
 
 
 def plan(recipe: Recipe, variant: Variant, images: int, batch_size: int) -> list[Epoch]:

@@ -29,10 +29,10 @@ class State(NamedTuple):
 
 
 class Knobs(NamedTuple):
-    """Numbers that may change without another compilation."""
+    """Numbers that may change without another compilation. They travel as one array."""
 
     rate: Any
-    backbone_rates: Any  # One for each of the backbone's tensors.
+    backbone_rate: Any
     cluster: Any
     separation: Any
 
@@ -46,6 +46,8 @@ class Program:
     backbone: Backbone | None  # None when the batch holds maps.
     optimizer: str
     parts: int = 1
+    centred: bool = False  # See `_centred`.
+    joined: bool = False  # Images and sources share one backbone call. That needs one part, and suits one device.
 
     def trained(self, weights: Weights) -> Weights:
         """The last layer is never among them."""
@@ -63,37 +65,45 @@ def _encode(program: Program, weights: Weights, pixels: Array) -> Array:
     return jnp.asarray(program.backbone.apply({"params": weights["backbone"]}, pixels))
 
 
-def _prototypes(program: Program, weights: Weights, anchors: dict[str, Array], batch: Batch) -> tuple[Any, Any]:
-    """The prototypes of this step, and the backbone's maps under each one's source patch.
+def _shared(program: Program, weights: Weights, anchors: dict[str, Array], batch: Batch) -> tuple[Batch, Any]:
+    """What is computed once for all parts of the batch, and the backbone's maps under each prototype's source patch.
 
     Sources are costly while the backbone moves, so each step recomputes those in "refreshed" and reuses the others.
     """
     if program.prototypes != "anchored":
-        return weights.get("prototypes"), anchors.get("windows")
-    windows = anchors["windows"]
+        return {"prototypes": weights.get("prototypes")}, anchors.get("windows")
+    shared, windows = {}, anchors["windows"]
     if program.backbone:
+        count = len(batch["sources"])
+        pixels = jnp.concatenate([batch["sources"], batch["images"]]) if program.joined else batch["sources"]
+        maps = _encode(program, weights, pixels)
+        shared = {"maps": maps[count:]} if program.joined else {}
         positions = anchors["positions"][batch["refreshed"]][:, None]
-        fresh = patches_at(_encode(program, weights, batch["sources"]), positions, program.architecture.window)
+        fresh = patches_at(maps[:count], positions, program.architecture.window)
         windows = windows.at[batch["refreshed"]].set(fresh[:, 0].astype(windows.dtype))
-    return latent(program.architecture, weights, windows), windows
+    return shared | {"prototypes": latent(program.architecture, weights, windows)}, windows
+
+
+def _augmented(batch: Batch) -> Batch:
+    if "changes" not in batch:
+        return batch
+    images, masks = augment(batch["images"], batch.get("masks"), batch["changes"])
+    return batch | {"images": images, "masks": masks}
 
 
 def _loss(
-    program: Program, state: State, knobs: Knobs, trained: Weights, prototypes: Any, batch: Batch
+    program: Program, state: State, knobs: Knobs, trained: Weights, shared: Batch, batch: Batch
 ) -> tuple[Array, Array]:
     architecture, weights, labels = program.architecture, state.weights | trained, batch["labels"]
-    maps, masks = batch.get("maps"), batch.get("masks")
-    if maps is None:
-        pixels = batch["images"]
-        if "changes" in batch:
-            pixels, masks = augment(pixels, masks, batch["changes"])
-        maps = _encode(program, weights, pixels)
-    x, allowed = latent(architecture, weights, maps, batch.get("dropout")), allowed_positions(architecture, masks)
+    batch = batch | shared
+    maps = batch["maps"] if "maps" in batch else _encode(program, weights, batch["images"])
+    x = latent(architecture, weights, maps, batch.get("dropout"))
+    allowed = allowed_positions(architecture, batch.get("masks"))
     if program.prototypes == "none":
         logits = pooled_logits(architecture, weights, x, allowed)
         losses = cross_entropy(logits, labels)
     else:
-        distances, _ = nearest(x, prototypes, allowed)
+        distances, _ = nearest(x, batch["prototypes"], allowed)
         related = jnp.zeros(distances.shape, bool)
         if program.prototypes == "anchored":
             related = batch["kin"][:, None] == state.anchors["kin"][None]
@@ -116,23 +126,30 @@ def _in_parts(function: Any, batch: Batch, parts: int) -> Any:
     return jax.lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, function(part)), None), zeros, split)[0]
 
 
-def train_step(program: Program, state: State, batch: Batch, knobs: Knobs) -> State:
-    trained = program.trained(state.weights)
-    prototypes, pull_back, windows = jax.vjp(
-        lambda trained: _prototypes(program, state.weights | trained, state.anchors, batch), trained, has_aux=True
+def _centred(direction: Array) -> Array:
+    """Keeps the sum of each filter's weights. Its inputs are positive, so a common move of all of them would shift its
+    output far, and batch norm with fixed statistics would not take that back."""
+    return direction - direction.mean((0, 1, 2), keepdims=True) if direction.ndim == 4 else direction
+
+
+def train_step(program: Program, state: State, batch: Batch, numbers: Array) -> State:
+    knobs = Knobs(*numbers)
+    trained, batch = program.trained(state.weights), _augmented(batch)
+    shared, pull_back, windows = jax.vjp(
+        lambda trained: _shared(program, state.weights | trained, state.anchors, batch), trained, has_aux=True
     )
     gradient = jax.grad(functools.partial(_loss, program, state, knobs), (0, 1), has_aux=True)
     images = {name: column for name, column in batch.items() if name not in ("sources", "refreshed")}
-    (direct, on_prototypes), totals = _in_parts(functools.partial(gradient, trained, prototypes), images, program.parts)
-    gradients = jax.tree.map(lambda a, b: (a + b) / totals[2], direct, *pull_back(on_prototypes))
+    (direct, on_shared), totals = _in_parts(functools.partial(gradient, trained, shared), images, program.parts)
+    gradients = jax.tree.map(lambda a, b: (a + b) / totals[2], direct, *pull_back(on_shared))
 
     directions, moments = program.transform.update(gradients, state.moments)
-    rates = jax.tree.map(lambda _: knobs.rate, trained)
+    if "backbone" in directions and program.centred:
+        directions["backbone"] = jax.tree.map(_centred, directions["backbone"])
+    rates = {name: knobs.backbone_rate if name == "backbone" else knobs.rate for name in trained}
     if "prototypes" in rates:
         rates["prototypes"] *= program.architecture.latent_scale  # They live in the scaled space.
-    if "backbone" in rates:
-        rates["backbone"] = jax.tree.unflatten(jax.tree.structure(trained["backbone"]), list(knobs.backbone_rates))
-    moved = jax.tree.map(lambda weight, rate, direction: weight - rate * direction, trained, rates, directions)
+    moved = {name: optax.tree_utils.tree_add_scale(trained[name], -rates[name], directions[name]) for name in trained}
     anchors = state.anchors and state.anchors | {"windows": windows}
     return State(state.weights | moved, moments, anchors, state.totals + totals)
 

@@ -13,7 +13,15 @@ from qpnet.errors import UserError
 from qpnet.network.backbones import Backbone
 from qpnet.network.catalogue import BACKBONES
 from qpnet.network.convolution import convolve, cpu_kernel
-from qpnet.network.weights import from_timm, layer_shapes, load_backbone, random_backbone, timm_names
+from qpnet.network.weights import (
+    KERNEL_SIZE,
+    balanced,
+    from_timm,
+    layer_shapes,
+    load_backbone,
+    random_backbone,
+    timm_names,
+)
 from qpnet.training.devices import Devices
 from qpnet.training.encoder import Encoder
 
@@ -99,6 +107,18 @@ def test_this_devices_fast_path_gives_the_plain_float32_maps():
         plain = jax.jit(Backbone("resnet18", 8).apply)({"params": weights}, pixels)
     fast = np.float32(Encoder("resnet18", 8, weights, devices)(pixels))
     assert np.linalg.norm(fast - plain) / np.linalg.norm(plain) < (1e-3 if devices.precision == "float32" else 3e-2)
+
+
+def test_balancing_brings_kernels_to_one_size_and_keeps_the_maps():
+    weights = random_backbone("resnet18", 8)
+    weights["layer1.0.conv1"]["kernel"] *= 10
+    weights["layer1.1.conv1"]["kernel"] *= 0
+    even, maps = balanced(weights), jax.jit(Backbone("resnet18", 8).apply)
+    sizes = {name: np.sqrt(np.square(layer["kernel"]).mean()) for name, layer in even.items()}
+    assert sizes == pytest.approx(dict.fromkeys(weights, KERNEL_SIZE) | {"layer1.1.conv1": 0}, rel=1e-4)
+    with jax.default_matmul_precision("highest"):
+        before, after = maps({"params": weights}, PIXELS), maps({"params": even}, PIXELS)
+    np.testing.assert_allclose(after, before, atol=1e-5 * before.max())
 
 
 @pytest.mark.parametrize(

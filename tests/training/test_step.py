@@ -40,6 +40,21 @@ def test_a_batch_taken_in_uneven_parts_gives_the_same_step(stages):
     np.testing.assert_array_equal(whole.weights["last"], stages.state.weights["last"])
 
 
+def test_a_cpu_takes_large_maps_in_parts_with_the_same_step(stages, monkeypatch):
+    recipe, epoch = replace(stages.job.recipe, optimizer="sgd"), Epoch("frozen", "anchored", 3, 0, 1)
+    assert stages.job.parts(epoch) == 1
+    whole = stepped(stages, "frozen", recipe=recipe)
+    monkeypatch.setattr("qpnet.training.job.PART_BYTES", 5 * 4 * stages.job.inputs.maps_at(np.arange(1)).size)
+    assert stages.job.parts(epoch) == (4 if stages.devices.single_cpu else 1)
+    chex.assert_trees_all_close(whole.weights, stepped(stages, "frozen", recipe=recipe).weights, atol=2e-5)
+
+
+def test_fine_tuning_keeps_the_sum_of_each_filter(stages):
+    before = stages.job.backbone["features.6"]["kernel"]
+    change = stepped(stages, "backbone").weights["backbone"]["features.6"]["kernel"] - before
+    assert np.abs(change.sum((0, 1, 2))).max() < 1e-3 * np.abs(change).sum((0, 1, 2)).max()
+
+
 def test_steps_and_epochs_share_one_compilation(stages, monkeypatch):
     chex.clear_trace_counter()
     once = jax.jit(chex.assert_max_traces(step.train_step, n=1), static_argnums=0, out_shardings=stages.devices.whole)
