@@ -29,6 +29,7 @@ from qpnet.training.job import Job, design, fewest_images, open_inputs
 from qpnet.training.recipes import plan, resolve
 from qpnet.training.shapes import try_shapes
 from qpnet.training.trained import Network, prototypes_at, with_statistics
+from qpnet.training.views import open_views
 
 SAVE_SECONDS = 60.0  # Between saves within an epoch.
 HOST_POLL_STEPS = 25  # Hosts agree on whether to save or stop this often, since agreeing makes them wait.
@@ -62,6 +63,7 @@ def network_fitter(dataset: Dataset, settings: Settings, devices: Devices) -> Fi
             settings.accumulate,
             settings.seed,
         )
+        job = replace(job, views=open_views(job, settings))
         details = {"shapes": _shapes(job, folder)} if searching else {}
         if searching:
             job = replace(job, architecture=replace(architecture, shape=tuple(details["shapes"][0]["shape"])))

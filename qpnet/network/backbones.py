@@ -13,10 +13,15 @@ import numpy as np
 from jax import Array
 
 from qpnet.network.catalogue import BACKBONES
-from qpnet.network.convolution import Tile, convolve, cpu_kernel
+from qpnet.network.convolution import Tile, by_groups, convolve, cpu_kernel
 
 IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32) * 255
 IMAGENET_DEVIATION = np.array([0.229, 0.224, 0.225], np.float32) * 255
+
+
+def _pool_on_cpu(x: Array) -> Array:
+    """Rows, then columns: several times quicker there."""
+    return nn.max_pool(nn.max_pool(x, (3, 1), (2, 1), ((1, 1), (0, 0))), (1, 3), (1, 2), ((0, 0), (1, 1)))
 
 
 class Conv(nn.Module):
@@ -27,6 +32,7 @@ class Conv(nn.Module):
     stride: int = 1
     then: str = "norm"  # "norm", "bias" or "nothing"
     for_cpu: bool = False
+    pooled: bool = False  # By the stem's 3×3 maximum, which commutes with the bias.
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -41,7 +47,13 @@ class Conv(nn.Module):
 
         # A caller whose weights stand still folds them once and passes the "folded" collection.
         stored = self.is_mutable_collection("folded") or self.has_variable("folded", "weights")
-        y = convolve(x, self.variable("folded", "weights", fold).value if stored else fold(), self.stride)
+        kernel = self.variable("folded", "weights", fold).value if stored else fold()
+        if self.pooled and self.for_cpu:
+            y = by_groups(lambda x: _pool_on_cpu(convolve(x, kernel, self.stride)), x)
+        elif self.pooled:
+            y = nn.max_pool(convolve(x, kernel, self.stride), (3, 3), (2, 2), ((1, 1), (1, 1)))
+        else:
+            y = convolve(x, kernel, self.stride)
         if self.then == "nothing":
             return y
         return y + self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
@@ -84,12 +96,7 @@ class Backbone(nn.Module):
         return jax.lax.stop_gradient(x) if self.fixed_stem else x
 
     def _stem(self, x: Array, name: str, features: int) -> Array:
-        x = self._conv(x, name, features, 7, 2)
-        if self.for_cpu:  # Rows, then columns: several times quicker there.
-            x = nn.max_pool(nn.max_pool(x, (3, 1), (2, 1), ((1, 1), (0, 0))), (1, 3), (1, 2), ((0, 0), (1, 1)))
-        else:
-            x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
-        return self._end_stem(nn.relu(x))
+        return self._end_stem(nn.relu(Conv(features, 7, 2, for_cpu=self.for_cpu, pooled=True, name=name)(x)))
 
     def _resnet(self, x: Array, spec: Any, halvings: int) -> Array:
         x = self._stem(x, "conv1", 64)

@@ -5,6 +5,7 @@ below it. So there a convolution is written as products. For 3×3 kernels, Winog
 them: each 2×2 block of outputs comes from a 4×4 tile of inputs with 16 products instead of 36.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -32,7 +33,9 @@ def convolve(x: Array, kernel: Array | Tile, stride: int = 1) -> Array:
     if not isinstance(kernel, Array):
         return _winograd(x, kernel)
     if kernel.ndim == 2:
-        return _unfolded_product(x, kernel, stride)
+        product = functools.partial(_unfolded_product, matrix=kernel, stride=stride)
+        # The gradient unfolds each group again, which is quicker than reading the rows back from memory.
+        return product(x) if len(kernel) == x.shape[3] else by_groups(jax.checkpoint(product), x)
     padding = [(kernel.shape[0] // 2,) * 2] * 2
     return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
@@ -52,6 +55,19 @@ def _unfolded_product(x: Array, matrix: Array, stride: int) -> Array:
     return (_rows(jnp.concatenate(taps, -1)) @ matrix).reshape(*taps[0].shape[:3], -1)
 
 
+def input_transform(a: Array, b: Array, c: Array, d: Array) -> Tile:
+    return [a - c, b + c, c - b, b - d]
+
+
+def kernel_transform(a: Array, b: Array, c: Array) -> Tile:
+    return [a, (a + b + c) / 2, (a - b + c) / 2, c]
+
+
+def output_transform(a: Array, b: Array, c: Array, d: Array) -> Tile:
+    """F(2, 3) in one dimension: the two outputs, from the four products of transformed inputs and kernel."""
+    return [a + b + c, b - c - d]
+
+
 def _both_ways(transform: Callable[..., Tile], tile: Tile) -> Tile:
     """Applies a one-dimensional transform to the tile's columns, then to its rows."""
     size = round(len(tile) ** 0.5)
@@ -62,7 +78,7 @@ def _both_ways(transform: Callable[..., Tile], tile: Tile) -> Tile:
 @jax.jit
 def winograd_kernel(kernel: Array) -> Tile:
     taps = [kernel[i, j] for i in range(3) for j in range(3)]
-    return _both_ways(lambda a, b, c: [a, (a + b + c) / 2, (a - b + c) / 2, c], taps)
+    return _both_ways(kernel_transform, taps)
 
 
 def _tiles(x: Array, size: int) -> Tile:
@@ -79,20 +95,25 @@ def _groups(x: Array) -> Array:
     return x.reshape(-1, math.gcd(len(x), 1 << min(most.bit_length() - 1, 3)), *x.shape[1:])
 
 
+def by_groups(function: Callable[[Array], Array], x: Array) -> Array:
+    """A function of each image, applied to a few at a time."""
+    groups = _groups(x)
+    return function(x) if len(groups) == 1 else lax.collapse(lax.map(function, groups), 0, 2)
+
+
 def _input_tiles(x: Array) -> Tile:
-    return _both_ways(lambda a, b, c, d: [a - c, b + c, c - b, b - d], _tiles(x, 4))
+    return _both_ways(input_transform, _tiles(x, 4))
 
 
 @jax.jit
 def _multiply(x: Array, kernel: Tile) -> Array:
     def one_group(x: Array) -> Array:
         products = [tile @ weights for tile, weights in zip(_input_tiles(x), kernel, strict=True)]
-        block = _both_ways(lambda a, b, c, d: [a + b + c, b - c - d], products)
+        block = _both_ways(output_transform, products)
         y = jnp.stack([jnp.stack(block[:2], 3), jnp.stack(block[2:], 3)], 2)
         return y.reshape(len(x), 2 * y.shape[1], 2 * y.shape[3], -1)[:, : x.shape[1], : x.shape[2]]
 
-    groups = _groups(x)
-    return one_group(x) if len(groups) == 1 else lax.map(one_group, groups).reshape(*x.shape[:3], -1)
+    return by_groups(one_group, x)
 
 
 @jax.jit

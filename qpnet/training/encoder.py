@@ -15,10 +15,9 @@ from qpnet.network.catalogue import BACKBONES
 from qpnet.network.weights import Weights, fingerprint
 from qpnet.training.devices import Devices
 
-MAPS_VERSION = 1  # Part of the cache key: raise it when the same weights would give other maps.
+MAPS_VERSION = 2  # Part of the cache key: raise it when the same weights would give other maps.
 MAP_TYPE = np.float16
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-CPU_CHUNK = 2  # Images in one call on a CPU: their activations stay in the core's cache.
 
 
 def backbone_for(name: str, stride: int, devices: Devices, *, fixed_stem: bool = False) -> Backbone:
@@ -59,11 +58,11 @@ class Encoder:
         """A batch of uint8 images [B, S, S, 1 or 3] to maps. A single CPU takes any number, on the host."""
         if not self.devices.single_cpu:
             return _encode(self.backbone, self.variables, pixels)
-        # XLA spreads one small product over a CPU's cores poorly; a stream of chunks for each core keeps all busy.
-        whole = padded(np.asarray(pixels), CPU_CHUNK)
-        chunks = np.split(np.broadcast_to(whole, (*whole.shape[:3], 3)), len(whole) // CPU_CHUNK)
-        maps = _streams().map(lambda chunk: np.asarray(_encode(self.backbone, self.variables, chunk)), chunks)
-        return np.concatenate(list(maps))[: len(pixels)]
+        # XLA spreads one small product over a CPU's cores poorly. A stream of single images for each core keeps all
+        # busy, and each image's activations in that core's cache.
+        images = np.broadcast_to(pixels, (*pixels.shape[:3], 3))[:, None]
+        maps = _streams().map(lambda image: np.asarray(_encode(self.backbone, self.variables, image)), images)
+        return np.concatenate(list(maps))
 
     @property
     def key(self) -> str:

@@ -1,6 +1,7 @@
 """Brings a data set's pixels, masks and maps to the devices, ahead of the step that needs them."""
 
 import copy
+import functools
 import math
 import operator
 import tempfile
@@ -10,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -21,6 +23,7 @@ from qpnet.training.encoder import CORES, MAP_TYPE, Encoder, padded
 
 AHEAD = 3  # Batches read in advance.
 MOST_STREAMS = 4  # Batches that a CPU works on at once.
+CPU_GROUP = 4  # Images of a batch that a CPU takes at once: their latent maps stay in the core's cache.
 Batch = dict[str, Any]
 
 
@@ -67,6 +70,26 @@ def batches(feeds: dict[str, Feed], requests: Iterable[Batch], devices: Devices)
 
     for batch in prefetched(read, requests):
         yield {name: feeds[name].finish(value) if name in feeds else value for name, value in batch.items()}
+
+
+@functools.cache
+def _by_groups(function: Callable[..., Any], static: int) -> Callable[..., Any]:
+    """The function, compiled for one CPU. It takes the number of real rows last, and skips the padding after them."""
+
+    def run(*arguments: Any) -> Any:
+        *fixed, batch, real = arguments
+        groups = jax.tree.map(lambda column: column.reshape(-1, CPU_GROUP, *column.shape[1:]), batch)
+        one = jax.jit(lambda index: function(*fixed, jax.tree.map(lambda column: column[index], groups)))
+
+        def fill(index: Array, results: Any) -> Any:
+            return jax.tree.map(lambda whole, part: whole.at[index].set(part), results, one(index))
+
+        count = len(groups["maps"])
+        empty = jax.tree.map(lambda part: jnp.zeros((count, *part.shape), part.dtype), jax.eval_shape(one, 0))
+        results = jax.lax.fori_loop(0, -(-real // CPU_GROUP), fill, empty)
+        return jax.tree.map(lambda whole: whole.reshape(count * CPU_GROUP, *whole.shape[2:]), results)
+
+    return jax.jit(run, static_argnums=range(static))
 
 
 class _Blanked:
@@ -172,20 +195,23 @@ class Inputs:
         A batch holds "maps", any "masks", and its part of `columns`, which have one entry for each of `rows`.
         """
         size, feeds = self.devices.batch, {"maps": self.maps, **self.masks}
-        compiled, weights = gathered(function, self.devices, len(static)), self.devices.replicate(weights)
+        weights = self.devices.replicate(weights)
         whole = {name: padded(column, size) for name, column in (dict.fromkeys(feeds, rows) | columns).items()}
         starts = range(0, len(rows), size)
         requests = ({name: column[start : start + size] for name, column in whole.items()} for start in starts)
         if self.devices.single_cpu:
 
-            def compute(request: Batch) -> Any:
+            def compute(item: tuple[int, Batch]) -> Any:
+                start, request = item
                 batch = {
                     name: feeds[name].finish(feeds[name].read(v)) if name in feeds else v for name, v in request.items()
                 }
-                return jax.device_get(compiled(*static, weights, batch))
+                return jax.device_get(grouped(*static, weights, batch, min(len(rows) - start, size)))
 
-            results = prefetched(compute, requests, min(CORES, MOST_STREAMS))
+            grouped = _by_groups(function, len(static))
+            results = prefetched(compute, zip(starts, requests, strict=True), min(CORES, MOST_STREAMS))
         else:
+            compiled = gathered(function, self.devices, len(static))
             launched = (compiled(*static, weights, batch) for batch in batches(feeds, requests, self.devices))
             results = prefetched(jax.device_get, launched)
         for start, result in zip(starts, results, strict=True):

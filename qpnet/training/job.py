@@ -18,7 +18,8 @@ from qpnet.training.projection import kinship
 from qpnet.training.recipes import Epoch, Recipe
 from qpnet.training.settings import NetworkSettings, parse_shape
 
-PART_BYTES = 4e6
+PART_BYTES = 4e6  # Of maps, in one part of a batch on a CPU.
+PART_PIXELS = 4 * 224 * 224  # Or of images, while the backbone is trained.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class Job:
     batch_size: int
     accumulate: int
     seed: int
+    views: Inputs | None = None  # What steps on cached maps see in place of the training images: see `open_views`.
 
     @property
     def devices(self) -> Devices:
@@ -47,11 +49,23 @@ class Job:
         return kinship(self.dataset, self.architecture.per_class)
 
     def parts(self, epoch: Epoch) -> int:
-        """How many parts a step's batch is taken in. A CPU takes cached maps a few at a time, to stay in its cache."""
-        if epoch.stage == "backbone" or not self.devices.single_cpu:
+        """How many parts a step's batch is taken in. A CPU takes a few images at a time, to stay in its cache."""
+        if not self.devices.single_cpu:
             return self.accumulate
-        size = 4 * math.prod(self.inputs.encoder.map_shape(self.architecture.image_size))
-        return max(-(-self.batch_size // 2 ** max(int(math.log2(PART_BYTES / size)), 0)), self.accumulate)
+        side = self.architecture.image_size
+        map_bytes = 4 * math.prod(self.inputs.encoder.map_shape(side))
+        room = PART_PIXELS / side**2 if epoch.stage == "backbone" else PART_BYTES / map_bytes
+        return max(-(-self.batch_size // 2 ** max(int(math.log2(room)), 0)), self.accumulate)
+
+    def step_inputs(self, epoch: Epoch) -> Inputs:
+        return self.views if self.views and epoch.stage != "backbone" else self.inputs
+
+    def step_rows(self, epoch: Epoch, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Where `step_inputs` holds these training images, or a random view of each."""
+        if self.step_inputs(epoch) is self.inputs:
+            return rows
+        views = rng.integers(self.step_inputs(epoch).pixels.shape[0] // len(self.train), size=len(rows))
+        return views * len(self.train) + np.searchsorted(self.train, rows)
 
     def inputs_under(self, weights: Weights) -> Inputs:
         """The images through these weights' own backbone, if they have trained one."""

@@ -106,12 +106,8 @@ def _requests(job: Job, number: int, first_step: int, sources: np.ndarray | None
     devices = len(job.devices.members)
     for step in range(earlier + first_step, earlier + epoch.steps):
         rng, rows = np.random.default_rng([job.seed, step]), sampler.rows(step, size)
-        request = {
-            "images" if epoch.stage == "backbone" else "maps": rows,
-            "labels": labels[rows],
-            "kin": job.kin[rows],
-        }
-        request |= dict.fromkeys(job.inputs.masks, rows)
+        fed = ["images" if epoch.stage == "backbone" else "maps", *job.inputs.masks]
+        request = dict.fromkeys(fed, job.step_rows(epoch, rows, rng)) | {"labels": labels[rows], "kin": job.kin[rows]}
         if recipe.dropout:
             request["dropout"] = (rng.random((size, channels), np.float32) >= recipe.dropout) / np.float32(
                 1 - recipe.dropout
@@ -129,7 +125,7 @@ def _requests(job: Job, number: int, first_step: int, sources: np.ndarray | None
 
 def steps(job: Job, number: int, state: State, first_step: int = 0) -> Iterator[State]:
     """The state after each step of one epoch."""
-    epoch, recipe, inputs = job.epochs[number], job.recipe, job.inputs
+    epoch, recipe, inputs = job.epochs[number], job.recipe, job.step_inputs(job.epochs[number])
     program, step_once = program_of(job, epoch), compiled_step(job.devices.whole)
     feeds = inputs.masks | (
         dict.fromkeys(("images", "sources"), inputs.images) if program.backbone else {"maps": inputs.maps}

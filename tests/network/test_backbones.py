@@ -167,3 +167,12 @@ if __name__ == "__main__":
             recorded[f"{backbone}/{stride}"] = [float(f"{value:.8g}") for value in probes(maps)]
             print(backbone, stride, np.abs(our_maps(backbone, stride, tensors) - maps).max() / np.abs(maps).max())
     RECORDED.write_text("{\n" + ",\n".join(f'  "{key}": {values}' for key, values in recorded.items()) + "\n}\n")
+
+
+def test_a_batch_taken_in_groups_gives_the_plain_maps(monkeypatch):
+    monkeypatch.setattr("qpnet.network.convolution.GROUP_CELLS", 200)
+    variables = {"params": random_backbone("resnet18", 8)}
+    pixels = np.random.default_rng(0).integers(0, 256, (4, 36, 36, 3), np.uint8)
+    with jax.default_matmul_precision("highest"):
+        plain, fast = (jax.jit(Backbone("resnet18", 8, for_cpu=cpu).apply)(variables, pixels) for cpu in (False, True))
+    assert np.linalg.norm(fast - plain) / np.linalg.norm(plain) < 1e-5

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from qpnet.network.architecture import Architecture
-from qpnet.network.distance import distance_maps, nearest, similarity
+from qpnet.network.distance import WINOGRAD_PROTOTYPES, distance_maps, nearest, similarity
 from qpnet.network.head import allowed_positions, class_logits, last_layer
 from qpnet.training.losses import prototype_loss
 
@@ -27,28 +27,34 @@ def plain_distances(latent, prototypes):
     return result
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (3, 3), (2, 4), (5, 1), (5, 6)])
-def test_the_distance_equals_a_plain_loop(shape):
+@pytest.mark.parametrize(
+    ("height", "count", "shape"),
+    [(5, 4, shape) for shape in [(1, 1), (3, 3), (2, 4), (5, 1), (5, 6)]]
+    + [(height, WINOGRAD_PROTOTYPES, shape) for height, shape in [(6, (3, 3)), (5, (3, 2)), (3, (3, 6))]],
+)
+def test_the_distance_equals_a_plain_loop(height, count, shape):
     rng = np.random.default_rng(0)
-    latent, prototypes = rng.random((2, 5, 6, 7), np.float32), rng.random((4, *shape, 7), np.float32)
+    latent, prototypes = rng.random((2, height, 6, 7), np.float32), rng.random((count, *shape, 7), np.float32)
     expected = plain_distances(latent, prototypes)
     np.testing.assert_allclose(jax.jit(distance_maps)(latent, prototypes), expected, rtol=1e-4, atol=1e-5)
     distances, positions = nearest(latent, prototypes)
     np.testing.assert_allclose(distances, expected.min((1, 2)), rtol=1e-5)
-    np.testing.assert_array_equal(positions, expected.reshape(2, -1, 4).argmin(1))
+    np.testing.assert_array_equal(positions, expected.reshape(2, -1, count).argmin(1))
 
 
-def test_the_gradient_equals_that_of_subtracting_everywhere():
+@pytest.mark.parametrize(("images", "count", "group_bytes"), [(2, 3, 10**7), (18, 6, 6000)])
+def test_the_gradient_equals_that_of_subtracting_everywhere(images, count, group_bytes, monkeypatch):
+    monkeypatch.setattr("qpnet.network.distance.GROUP_BYTES", group_bytes)  # The second goes in groups of 3 and 2.
     rng = np.random.default_rng(1)
-    both = rng.random((2, 4, 5, 6), np.float32), rng.random((3, 2, 3, 6), np.float32)
-    weights = rng.random((2, 3), np.float32)
+    both = rng.random((images, 4, 5, 6), np.float32), rng.random((count, 2, 3, 6), np.float32)
+    weights = rng.random((images, count), np.float32)
 
     def plain(latent, prototypes):
         patches = [latent[:, None, i : i + 2, j : j + 3] for i, j in np.ndindex(3, 3)]
         return jnp.stack([((patch - prototypes[None]) ** 2).sum((2, 3, 4)) for patch in patches]).min(0)
 
     fast, slow = (
-        jax.jit(jax.grad(lambda *x, f=f: (f(*x) * weights).sum(), (0, 1)))(*both)
+        jax.jit(jax.value_and_grad(lambda *x, f=f: (f(*x) * weights).sum(), (0, 1)))(*both)
         for f in (lambda *x: nearest(*x)[0], plain)
     )
     chex.assert_trees_all_close(fast, slow, atol=1e-5)

@@ -3,10 +3,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.ndimage import affine_transform
 
 from qpnet.network.catalogue import VARIANTS
 from qpnet.training import loop
-from qpnet.training.augment import DRAWS, augment
+from qpnet.training.augment import BRIGHTNESS, CONTRAST, DRAWS, GAMMA, ROTATION, SHIFT, ZOOM, augment
 from qpnet.training.bound import check_theorem
 from qpnet.training.calibration import fit_familiarity, fit_temperature, log_softmax, strangeness
 from qpnet.training.last_layer import tune_last_layer
@@ -119,3 +120,18 @@ def test_augmentation_moves_a_mask_with_its_image_and_zeros_change_nothing():
     np.testing.assert_allclose(images[0], pixels[0], atol=0.01)
     assert (moved[1] != masks[1]).sum() > 20
     np.testing.assert_array_equal(images[1, ..., 0] > 40, moved[1])
+
+
+def test_augmentation_equals_scipys_bilinear_transform():
+    rng = np.random.default_rng(0)
+    pixels, changes = rng.integers(256, size=(4, 20, 20, 3), dtype=np.uint8), np.float32(rng.uniform(-3, 3, (4, DRAWS)))
+    for image, c, result in zip(pixels, changes, augment(pixels, None, changes)[0], strict=True):
+        lit = ((image / 255) ** np.exp(c[5] * GAMMA) - 0.5) * (1 + c[6] * CONTRAST) + 0.5 + c[7] * BRIGHTNESS
+        cos, sin = np.cos(c[0] * ROTATION), np.sin(c[0] * ROTATION)
+        matrix = np.diag(np.exp(c[1:3] * ZOOM)) @ [[cos, -sin], [sin, cos]]
+        offset = 9.5 + c[3:5] * SHIFT * 20 - matrix @ [9.5, 9.5]
+        for channel in range(3):
+            expected = affine_transform(
+                lit[..., channel].clip(0, 1) * 255, matrix, offset, order=1, mode="grid-constant"
+            )
+            np.testing.assert_allclose(result[..., channel], expected, atol=0.01)

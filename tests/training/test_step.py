@@ -10,10 +10,13 @@ from qpnet.api.stages import NetworkStages
 from qpnet.data.settings import DataSettings
 from qpnet.settings import Settings
 from qpnet.training import loop, step
+from qpnet.training.augment import augment, draw_changes
 from qpnet.training.devices import Devices
+from qpnet.training.encoder import padded
 from qpnet.training.projection import nearest_own
-from qpnet.training.recipes import Epoch
-from qpnet.training.survey import survey
+from qpnet.training.recipes import RECIPES, Epoch
+from qpnet.training.survey import survey, survey_batch
+from qpnet.training.views import AT_ONCE, open_views
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +50,50 @@ def test_a_cpu_takes_large_maps_in_parts_with_the_same_step(stages, monkeypatch)
     monkeypatch.setattr("qpnet.training.job.PART_BYTES", 5 * 4 * stages.job.inputs.maps_at(np.arange(1)).size)
     assert stages.job.parts(epoch) == (4 if stages.devices.single_cpu else 1)
     chex.assert_trees_all_close(whole.weights, stepped(stages, "frozen", recipe=recipe).weights, atol=2e-5)
+
+
+def test_a_cpu_trains_the_backbone_on_a_few_images_at_a_time(stages):
+    epoch, large = Epoch("backbone", "anchored", 3, 0, 1), replace(stages.job.architecture, image_size=224)
+    assert stages.job.parts(epoch) == 1
+    assert replace(stages.job, architecture=large).parts(epoch) == (4 if stages.devices.single_cpu else 1)
+
+
+def test_a_sweep_gives_each_image_the_same_answer_in_any_company(stages):
+    job, rows = stages.job, np.arange(37)
+    together = survey(job.architecture, stages.state.weights, job.inputs, rows)
+    for some in rows[:1], rows[30:35]:
+        alone = survey(job.architecture, stages.state.weights, job.inputs, some)
+        chex.assert_trees_all_equal(alone, jax.tree.map(lambda column, some=some: column[some], together))
+    plain = jax.jit(survey_batch, static_argnums=0)(
+        job.architecture, stages.state.weights, {"maps": job.inputs.maps_at(rows)}
+    )
+    np.testing.assert_allclose(together.distances, plain.distances, atol=1e-5)
+
+
+def test_few_images_are_trained_on_as_views_that_keep_their_labels(stages):
+    job = replace(stages.job, views=open_views(stages.job, stages.settings))
+    frozen, rng, rows = Epoch("frozen", "anchored", 3, 0, 1), np.random.default_rng(0), np.repeat(job.train[-6:], 20)
+    places = job.step_rows(frozen, rows, rng)
+    assert len(np.unique(places)) > 6 * 6
+    views, originals = (
+        each.reshape(len(each), -1) for each in (job.views.pixels[places], job.dataset.pixels[job.train])
+    )
+    own = np.searchsorted(job.train, rows)
+    assert (views != originals[own]).any(1).all()
+    changes = draw_changes(np.random.default_rng(0), len(padded(np.arange(len(job.views.pixels)), AT_ONCE)), 0.0)
+    np.testing.assert_allclose(
+        job.views.pixels[places], augment(job.dataset.pixels[rows], None, changes[places])[0], atol=0.51
+    )
+    assert not np.allclose(stepped(stages, "frozen", views=job.views).totals, stepped(stages, "frozen").totals)
+    np.testing.assert_array_equal(job.step_rows(replace(frozen, stage="backbone"), rows, rng), rows)
+
+
+def test_views_are_left_out_where_images_are_many_or_large_or_the_recipe_is_the_papers(stages, monkeypatch):
+    job = stages.job
+    assert open_views(replace(job, recipe=RECIPES["paper"]), stages.settings) is None
+    assert open_views(replace(job, architecture=replace(job.architecture, image_size=2048)), stages.settings) is None
+    monkeypatch.setattr("qpnet.training.views.FEW_IMAGES", 5)
+    assert open_views(job, stages.settings) is None
 
 
 def test_fine_tuning_keeps_the_sum_of_each_filter(stages):
