@@ -36,8 +36,34 @@ def convolve(x: Array, kernel: Array | Tile, stride: int = 1) -> Array:
         product = functools.partial(_unfolded_product, matrix=kernel, stride=stride)
         # The gradient unfolds each group again, which is quicker than reading the rows back from memory.
         return product(x) if len(kernel) == x.shape[3] else by_groups(jax.checkpoint(product), x)
-    padding = [(kernel.shape[0] // 2,) * 2] * 2
-    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    return _direct(x, kernel, stride)
+
+
+_conv = functools.partial(lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def _same(x: Array, kernel: Array, stride: int) -> Array:
+    return _conv(x, kernel, (stride, stride), [(len(kernel) // 2,) * 2] * 2)
+
+
+def _direct_gradients(stride: int, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    """Inside a loop, XLA's CPU back end is 10 to 30 times slower unless a convolution's axes are in the usual order,
+    and those of automatic differentiation are not."""
+    (x, kernel), edge = saved, len(saved[1]) // 2
+    padding = [(edge, edge + (side - 1) % stride) for side in x.shape[1:3]]
+    cropping = [(edge, edge - (side - 1) % stride) for side in x.shape[1:3]]
+
+    def on_cpu() -> tuple[Array, Array]:
+        dx = _conv(dy, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), padding, lhs_dilation=(stride, stride))
+        dk = _conv(x.swapaxes(0, 3), dy.transpose(1, 2, 0, 3), (1, 1), cropping, rhs_dilation=(stride, stride))
+        return dx, dk.transpose(1, 2, 0, 3)
+
+    same = functools.partial(_same, stride=stride)
+    return lax.platform_dependent(cpu=on_cpu, default=lambda: jax.vjp(same, x, kernel)[1](dy))
+
+
+_direct = jax.custom_vjp(_same, nondiff_argnums=(2,))
+_direct.defvjp(lambda x, kernel, stride: (_same(x, kernel, stride), (x, kernel)), _direct_gradients)
 
 
 def _strided(x: Array, top: int, left: int, height: int, width: int, stride: int) -> Array:

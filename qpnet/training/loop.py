@@ -132,7 +132,7 @@ def steps(job: Job, number: int, state: State, first_step: int = 0) -> Iterator[
     )
     sources = np.array(state.anchors["rows"]) if program.backbone and epoch.prototypes == "anchored" else None
     head_rate = recipe.learning_rate * (HEAD_RATE_WITH_BACKBONE if program.backbone and recipe.frozen_epochs else 1)
-    costs = job.variant.cluster, job.variant.separation
+    costs = job.variant.cluster, job.variant.separation, recipe.decay
     title = "Warm start" if epoch.stage == "warm" else f"Epoch {epoch_number(job, number)}"
     with progress(title, (epoch.steps - first_step) * job.batch_size) as advance:
         for step, batch in enumerate(

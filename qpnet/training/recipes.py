@@ -12,6 +12,7 @@ LEAST_STEPS = {"frozen": 100, "backbone": 50}
 RAMP = {"warm": 0.04, "frozen": 0.04, "backbone": 0.15}  # The share of a stage over which its rate rises.
 WARM_STEPS = 100, 400  # The warm start takes one epoch, within these bounds.
 FEW_IMAGES, FEW_IMAGES_DROPOUT = 100, 0.3  # A class with fewer is learned by heart unless more channels drop out.
+MANY_IMAGES, DECAY = 200, 2e-3  # Until each class has this many, the added layers' weights are pulled toward zero.
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Recipe:
     learning_rate: float = 6e-3
     backbone_learning_rate: float = 1.5e-4
     dropout: float = 0.1  # Of the backbone's channels.
+    decay: float = 0.0  # This share of each of the added layers' kernels is added to its gradient.
     patience: int = 8
     projection_interval: int = 3  # In epochs, where prototypes are not anchored.
     anchor: bool = True
@@ -62,6 +64,7 @@ def resolve(name: str, settings: NetworkSettings, fewest: int) -> Recipe:
     recipe = RECIPES[name]
     given = {field.name: getattr(settings, field.name, None) for field in fields(recipe)}
     given["dropout"] = FEW_IMAGES_DROPOUT if recipe.dropout and fewest < FEW_IMAGES else None
+    given["decay"] = DECAY if not recipe.literal and fewest < MANY_IMAGES else None
     given["anchor"] = recipe.anchor and settings.anchor
     if settings.epochs and recipe.backbone_epochs:
         given |= {"backbone_epochs": settings.epochs, "frozen_epochs": min(settings.epochs, recipe.frozen_epochs)}

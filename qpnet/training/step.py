@@ -35,6 +35,7 @@ class Knobs(NamedTuple):
     backbone_rate: Any
     cluster: Any
     separation: Any
+    decay: Any
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,8 @@ def train_step(program: Program, state: State, batch: Batch, numbers: Array) -> 
     images = {name: column for name, column in batch.items() if name not in ("sources", "refreshed")}
     (direct, on_shared), totals = _in_parts(functools.partial(gradient, trained, shared), images, program.parts)
     gradients = jax.tree.map(lambda a, b: (a + b) / totals[2], direct, *pull_back(on_shared))
+    for name, layer in trained.get("added", {}).items():
+        gradients["added"][name]["kernel"] += knobs.decay * layer["kernel"]
 
     directions, moments = program.transform.update(gradients, state.moments)
     if "backbone" in directions and program.centred:

@@ -79,7 +79,8 @@ def test_the_catalogue_knows_the_maps_shape(backbone):
 
 
 @pytest.mark.parametrize(
-    ("images", "side", "stride"), [((2, 6, 6), 3, 1), ((3, 7, 5), 3, 1), ((2, 7, 6), 3, 2), ((2, 5, 6), 1, 2)]
+    ("images", "side", "stride"),
+    [((2, 6, 6), 3, 1), ((3, 7, 5), 3, 1), ((2, 7, 6), 3, 2), ((2, 5, 6), 1, 2), ((2, 8, 9), 7, 2)],
 )
 def test_the_cpu_forms_and_their_gradients_match_the_plain_convolution(images, side, stride):
     rng = np.random.default_rng(0)
@@ -87,17 +88,21 @@ def test_the_cpu_forms_and_their_gradients_match_the_plain_convolution(images, s
         rng.standard_normal(shape, np.float32) for shape in ((*images, 64), (side, side, 64, 65), (*images, 65))
     )
 
-    def results(prepare):
+    def plain(x, kernel):
+        padding, axes = [(side // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=axes)
+
+    def results(function):
         def total(x, kernel):
-            y = convolve(x, prepare(kernel), stride)
+            y = function(x, kernel)
             return (y * weights[:, ::stride, ::stride]).sum(), y
 
         with jax.default_matmul_precision("highest"):
             return jax.jit(jax.grad(total, (0, 1), has_aux=True))(x, kernel)
 
-    chex.assert_trees_all_close(
-        results(lambda kernel: cpu_kernel(kernel, stride)), results(lambda kernel: kernel), atol=1e-3
-    )
+    expected = results(plain)
+    chex.assert_trees_all_close(results(lambda x, k: convolve(x, cpu_kernel(k, stride), stride)), expected, atol=1e-3)
+    chex.assert_trees_all_close(results(lambda x, k: convolve(x, k, stride)), expected, atol=1e-3)
 
 
 def test_this_devices_fast_path_gives_the_plain_float32_maps():

@@ -14,7 +14,7 @@ from qpnet.training.augment import augment, draw_changes
 from qpnet.training.devices import Devices
 from qpnet.training.encoder import padded
 from qpnet.training.projection import nearest_own
-from qpnet.training.recipes import RECIPES, Epoch
+from qpnet.training.recipes import RECIPES, Epoch, resolve
 from qpnet.training.survey import survey, survey_batch
 from qpnet.training.views import AT_ONCE, open_views
 
@@ -94,6 +94,17 @@ def test_views_are_left_out_where_images_are_many_or_large_or_the_recipe_is_the_
     assert open_views(replace(job, architecture=replace(job.architecture, image_size=2048)), stages.settings) is None
     monkeypatch.setattr("qpnet.training.views.FEW_IMAGES", 5)
     assert open_views(job, stages.settings) is None
+
+
+def test_decay_shrinks_the_added_kernels_of_small_data_alone(stages):
+    assert [resolve("frozen", stages.settings, count).decay > 0 for count in (199, 200)] == [True, False]
+    assert resolve("paper", stages.settings, 20).decay == 0
+
+    def size(decay):
+        recipe = replace(stages.job.recipe, optimizer="sgd", decay=decay)
+        return np.square(stepped(stages, "frozen", recipe=recipe).weights["added"]["first"]["kernel"]).sum()
+
+    assert size(0.5) < 0.995 * size(0.0)
 
 
 def test_fine_tuning_keeps_the_sum_of_each_filter(stages):
