@@ -57,12 +57,17 @@ def write_report(path: Path, dataset: Dataset, fitted: "Fitted", scores: dict[st
 
 
 def _border_finding(line: dict[str, Any]) -> dict[str, Any]:
-    message = (
-        f"{line['border']:.0%} of the evidence for {line['class']} lies on the image's border or on blank padding "
-        f"({line['border_by_chance']:.0%} would by chance)"
-    )
+    facts = []
+    if line["border"] > line["border_by_chance"] or line["frame"] is None:
+        facts.append(
+            f"{line['border']:.0%} of the evidence for {line['class']} lies on the image's border or on blank padding "
+            f"({line['border_by_chance']:.0%} would by chance)"
+        )
     if line["frame"] is not None:
-        message += f", and swapping the outer frame for another class's takes away {line['frame']:.0%} of its lead"
+        facts.append(
+            f"Swapping the outer frame for another class's takes away {line['frame']:.0%} of {line['class']}'s lead"
+        )
+    message = ". ".join(facts)
     message += (
         ". The model may be reading marks or framing instead of anatomy. Look at that class's prototypes; then train "
         "with --masks, crop the images, or reject those prototypes with `qpnet revise`."
