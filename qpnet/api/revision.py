@@ -20,10 +20,11 @@ from qpnet.network.weights import fingerprint
 from qpnet.progress import note
 from qpnet.runs.folder import RunFolder
 from qpnet.scores import summary
-from qpnet.training.job import Job, open_inputs
-from qpnet.training.recipes import REFIT, refit_plan
+from qpnet.training.job import Job, fewest_images, open_inputs
+from qpnet.training.recipes import REFIT, guarded, refit_plan
 from qpnet.training.revision import revised_start
 from qpnet.training.trained import Network
+from qpnet.training.views import open_views
 
 
 def revise(run: PathLike, reject: str | Sequence[int | str], out: PathLike, *, cache_dir: str | None = None) -> Run:
@@ -68,7 +69,7 @@ def revise(run: PathLike, reject: str | Sequence[int | str], out: PathLike, *, c
         inputs,
         network.architecture,
         network.weights["backbone"],
-        REFIT,
+        guarded(REFIT, fewest_images(dataset)),
         VARIANTS[network.model],
         epochs,
         settings.batch_size,
@@ -78,7 +79,7 @@ def revise(run: PathLike, reject: str | Sequence[int | str], out: PathLike, *, c
 
     def fit(folder: RunFolder) -> Fitted:
         start = functools.partial(revised_start, network=replace(network, rejected=banned), rejected=sorted(rejected))
-        fitted = fit_network(job, settings, folder, start, rejected=banned)
+        fitted = fit_network(replace(job, views=open_views(job, settings)), settings, folder, start, rejected=banned)
         assert fitted.validation
         before = network.probabilities(network.survey(inputs, dataset.rows("validation")).logits)
         revision = {"rejected": ids, "before": _validation(dataset, network, before)}

@@ -56,15 +56,20 @@ RECIPES = {
 REFIT = replace(FROZEN, frozen_epochs=2, learning_rate=FROZEN.learning_rate / 3)  # After prototypes are replaced.
 
 
+def guarded(recipe: Recipe, fewest: int) -> Recipe:
+    """The recipe, with more against overfitting if the smallest class has only `fewest` images."""
+    if recipe.literal or fewest >= MANY_IMAGES:
+        return recipe
+    return replace(recipe, decay=DECAY, dropout=FEW_IMAGES_DROPOUT if fewest < FEW_IMAGES else recipe.dropout)
+
+
 def resolve(name: str, settings: NetworkSettings, fewest: int) -> Recipe:
     """The named recipe for data whose smallest class has `fewest` images, with whatever the user has set.
 
     `--epochs` counts the recipe's last stage.
     """
-    recipe = RECIPES[name]
+    recipe = guarded(RECIPES[name], fewest)
     given = {field.name: getattr(settings, field.name, None) for field in fields(recipe)}
-    given["dropout"] = FEW_IMAGES_DROPOUT if recipe.dropout and fewest < FEW_IMAGES else None
-    given["decay"] = DECAY if not recipe.literal and fewest < MANY_IMAGES else None
     given["anchor"] = recipe.anchor and settings.anchor
     if settings.epochs and recipe.backbone_epochs:
         given |= {"backbone_epochs": settings.epochs, "frozen_epochs": min(settings.epochs, recipe.frozen_epochs)}
