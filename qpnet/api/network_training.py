@@ -43,7 +43,7 @@ def network_fitter(dataset: Dataset, settings: Settings, devices: Devices) -> Fi
     architecture = design(settings, recipe, variant, classes=classes, fewest=fewest, masked=settings.masks)
     if 0 < architecture.per_class < settings.prototypes:
         note(f"The smallest class has {fewest} training images, so each class gets {fewest} prototypes.")
-    backbone = load_backbone(settings.backbone, recipe.stride, settings.weights)
+    backbone = load_backbone(settings.backbone, recipe.stride, recipe.weights)
 
     def fit(folder: RunFolder) -> Fitted:
         searching = settings.prototype_shape == "auto" and variant.shape
@@ -70,7 +70,8 @@ def network_fitter(dataset: Dataset, settings: Settings, devices: Devices) -> Fi
         fitted = fit_network(job, settings, folder, loop.start)
         return fitted._replace(details=fitted.details | details)
 
-    return Fitter({"weights": fingerprint(backbone)}, fit)
+    # An unfinished run from before stride 32 had settings of its own cannot go on under them.
+    return Fitter({"weights": fingerprint(backbone)} | ({} if recipe.warm else {"recipe": "coarse"}), fit)
 
 
 def _shapes(job: Job, folder: RunFolder) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ class BackboneSpec:
     blocks: tuple[int, ...]  # Layers in each stage.
     width: int  # A ResNet's expansion, a DenseNet's growth, a VGG's first channels.
     weights: str
+    coarse_weights: str | None = None  # Those whose last stage makes better fixed features, if `weights` do not.
 
     def cells(self, image_size: int, stride: int) -> int:
         """The side of the map: strided convolutions round up, pooling rounds down."""
@@ -33,7 +34,7 @@ class BackboneSpec:
 
 
 BACKBONES = {
-    "resnet18": BackboneSpec("resnet", (2, 2, 2, 2), 1, "timm/resnet18.a1_in1k"),
+    "resnet18": BackboneSpec("resnet", (2, 2, 2, 2), 1, "timm/resnet18.a1_in1k", "timm/resnet18.tv_in1k"),
     "resnet34": BackboneSpec("resnet", (3, 4, 6, 3), 1, "timm/resnet34.tv_in1k"),
     "resnet50": BackboneSpec("resnet", (3, 4, 6, 3), 4, "timm/resnet50.a1_in1k"),
     "resnet152": BackboneSpec("resnet", (3, 8, 36, 3), 4, "timm/resnet152.tv_in1k"),

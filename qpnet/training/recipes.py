@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from qpnet.network.catalogue import Variant
-from qpnet.training.settings import NetworkSettings
+from qpnet.network.catalogue import BACKBONES, Variant
+from qpnet.training.settings import NetworkSettings, parse_shape
 
 # In an epoch: a small data set is gone through several times, or the schedule would be too short.
 LEAST_STEPS = {"frozen": 100, "backbone": 50}
 RAMP = {"warm": 0.04, "frozen": 0.04, "backbone": 0.15}  # The share of a stage over which its rate rises.
 WARM_STEPS = 100, 400  # The warm start takes one epoch, within these bounds.
+LARGEST_SIDE = 4  # Of a prototype, unless the user sets its shape.
 FEW_IMAGES, FEW_IMAGES_DROPOUT = 100, 0.3  # A class with fewer is learned by heart unless more channels drop out.
 MANY_IMAGES, DECAY = 200, 2e-3  # Until each class has this many, the added layers' weights are pulled toward zero.
 
@@ -30,6 +31,8 @@ class Recipe:
     patience: int = 8
     projection_interval: int = 3  # In epochs, where prototypes are not anchored.
     anchor: bool = True
+    warm: bool = True  # Without a warm start, the prototypes begin on arbitrary real patches.
+    weights: str | None = None  # The backbone's usual ones.
     literal: bool = False  # As printed: an unscaled space, random prototypes, plain argmin, no class balance.
 
 
@@ -56,6 +59,16 @@ RECIPES = {
 REFIT = replace(FROZEN, frozen_epochs=2, learning_rate=FROZEN.learning_rate / 3)  # After prototypes are replaced.
 
 
+def coarse(recipe: Recipe, settings: NetworkSettings) -> Recipe:
+    """At stride 32 a cell is too large to point at a lesion, so the recipe serves accuracy alone."""
+    if recipe.literal or settings.stride != 32:
+        return recipe
+    spec, shape = BACKBONES[settings.backbone], settings.prototype_shape
+    widest = LARGEST_SIDE if shape in (None, "auto") else max(parse_shape(str(shape)))
+    kernel = 2 if widest < spec.cells(settings.image_size, 32) else 1
+    return replace(recipe, kernel=kernel, learning_rate=1e-3, dropout=0.0, warm=False, weights=spec.coarse_weights)
+
+
 def guarded(recipe: Recipe, fewest: int) -> Recipe:
     """The recipe, with more against overfitting if the smallest class has only `fewest` images."""
     if recipe.literal or fewest >= MANY_IMAGES:
@@ -68,7 +81,7 @@ def resolve(name: str, settings: NetworkSettings, fewest: int) -> Recipe:
 
     `--epochs` counts the recipe's last stage.
     """
-    recipe = guarded(RECIPES[name], fewest)
+    recipe = guarded(coarse(RECIPES[name], settings), fewest)
     given = {field.name: getattr(settings, field.name, None) for field in fields(recipe)}
     given["anchor"] = recipe.anchor and settings.anchor
     if settings.epochs and recipe.backbone_epochs:
@@ -99,7 +112,7 @@ def plan(recipe: Recipe, variant: Variant, images: int, batch_size: int) -> list
     epochs = []
     free = recipe.frozen_epochs // 3  # Epochs before anchoring.
     if variant.shape and not recipe.literal:
-        warm = min(max(batches, WARM_STEPS[0]), WARM_STEPS[1])
+        warm = min(max(batches, WARM_STEPS[0]), WARM_STEPS[1]) if recipe.warm else 1  # Its end places the prototypes.
         epochs.append(Epoch("warm", "none", warm, 0, 1))
     stages: dict[Literal["frozen", "backbone"], int] = {
         "frozen": recipe.frozen_epochs,

@@ -44,7 +44,7 @@ class NetworkSettings:
     depth: int | None = None
     """Channels of the added layers. Default: 128; 512 under `paper`."""
     kernel: int | None = None
-    """The side of the first added convolution. Default: 1; 2 under `paper`."""
+    """The side of the first added convolution. Default: 1; 2 at stride 32."""
     anchor: bool = True
     """After projection, recompute each prototype from its source patch at every step. Not under `paper`."""
     epochs: int | None = None

@@ -10,9 +10,9 @@ import numpy as np
 from qpnet.progress import note
 from qpnet.training import loop
 from qpnet.training.job import Job
-from qpnet.training.recipes import FROZEN, Epoch, plan
+from qpnet.training.recipes import FROZEN, LARGEST_SIDE, Epoch, plan
 
-SIDES = 1, 2, 3, 4
+SIDES = range(1, LARGEST_SIDE + 1)
 TRIAL_STEPS = 100
 
 

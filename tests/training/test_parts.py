@@ -12,8 +12,9 @@ from qpnet.training.bound import check_theorem
 from qpnet.training.calibration import fit_familiarity, fit_temperature, log_softmax, strangeness
 from qpnet.training.last_layer import tune_last_layer
 from qpnet.training.projection import Candidates, choose, one_to_one
-from qpnet.training.recipes import RECIPES, plan
+from qpnet.training.recipes import RECIPES, plan, resolve
 from qpnet.training.sampling import Sampler
+from qpnet.training.settings import NetworkSettings
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -135,3 +136,27 @@ def test_augmentation_equals_scipys_bilinear_transform():
                 lit[..., channel].clip(0, 1) * 255, matrix, offset, order=1, mode="grid-constant"
             )
             np.testing.assert_allclose(result[..., channel], expected, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "kernel"),
+    [
+        ({}, 2),
+        ({"kernel": 1}, 1),
+        ({"prototype_shape": "6x2"}, 2),
+        ({"prototype_shape": "7x2"}, 1),
+        ({"image_size": 32}, 1),
+    ],
+)
+def test_stride_32_widens_the_first_added_layer_where_the_prototypes_still_fit(options, kernel):
+    assert resolve("frozen", NetworkSettings(stride=32, **options), 500).kernel == kernel
+
+
+def test_stride_32_has_its_own_defaults_which_yield_to_the_users_and_leave_the_paper_alone():
+    recipe = resolve("frozen", NetworkSettings(stride=32), 500)
+    assert (recipe.weights, recipe.dropout) == ("timm/resnet18.tv_in1k", 0)
+    assert plan(recipe, VARIANTS["quasi"], 1000, 32)[0].steps == 1
+    own = resolve("frozen", NetworkSettings(stride=32, weights="mine.safetensors", learning_rate=0.5), 20)
+    assert (own.weights, own.learning_rate, own.dropout) == ("mine.safetensors", 0.5, 0.3)
+    assert resolve("paper", NetworkSettings(stride=32), 500) == RECIPES["paper"]
+    assert resolve("frozen", NetworkSettings(), 500) == RECIPES["frozen"]
