@@ -66,7 +66,7 @@ def coarse(recipe: Recipe, settings: NetworkSettings) -> Recipe:
     spec, shape = BACKBONES[settings.backbone], settings.prototype_shape
     widest = LARGEST_SIDE if shape in (None, "auto") else max(parse_shape(str(shape)))
     kernel = 2 if widest < spec.cells(settings.image_size, 32) else 1
-    return replace(recipe, kernel=kernel, learning_rate=1e-3, dropout=0.0, warm=False, weights=spec.coarse_weights)
+    return replace(recipe, kernel=kernel, learning_rate=1e-3, warm=False, weights=spec.coarse_weights)
 
 
 def guarded(recipe: Recipe, fewest: int) -> Recipe:

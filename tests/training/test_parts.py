@@ -154,7 +154,7 @@ def test_stride_32_widens_the_first_added_layer_where_the_prototypes_still_fit(o
 
 def test_stride_32_has_its_own_defaults_which_yield_to_the_users_and_leave_the_paper_alone():
     recipe = resolve("frozen", NetworkSettings(stride=32), 500)
-    assert (recipe.weights, recipe.dropout) == ("timm/resnet18.tv_in1k", 0)
+    assert (recipe.weights, recipe.dropout) == ("timm/resnet18.tv_in1k", 0.1)
     assert plan(recipe, VARIANTS["quasi"], 1000, 32)[0].steps == 1
     own = resolve("frozen", NetworkSettings(stride=32, weights="mine.safetensors", learning_rate=0.5), 20)
     assert (own.weights, own.learning_rate, own.dropout) == ("mine.safetensors", 0.5, 0.3)
