@@ -39,7 +39,7 @@ class Stage(NamedTuple):
 def backbone_flops(architecture: Architecture, weights: Weights) -> float:
     image = jax.ShapeDtypeStruct((1, architecture.image_size, architecture.image_size, 3), np.float32)
     program = jax.make_jaxpr(Backbone(architecture.backbone, architecture.stride).apply)({"params": weights}, image)
-    convolutions = [each for each in program.eqns if each.primitive.name == "conv_general_dilated"]
+    convolutions = [each for each in program.eqns if each.primitive.name == "custom_vjp_call"]  # Each wraps one.
     return sum(2.0 * each.outvars[0].aval.size * math.prod(each.invars[1].aval.shape[:3]) for each in convolutions)  # type: ignore[attr-defined]
 
 

@@ -112,6 +112,8 @@ def _pulls(latent: Array, prototypes: Array, positions: Array, upstream: Array) 
 
 def _total_pull_on_cpu(latent: Array, prototypes: Array, positions: Array, upstream: Array) -> Array:
     """`_pulls` summed over the images. Unrolled, the sum becomes one pass that stores no patch."""
+    if jax.device_count() > 1:  # Devices would pass the images around one by one, and on CPUs that can deadlock.
+        return _pulls(latent, prototypes, positions, upstream).sum(0)
 
     def add(total: Array, image: tuple[Array, Array, Array]) -> tuple[Array, None]:
         x, at, weights = image

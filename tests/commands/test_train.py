@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 
 import qpnet
+from qpnet.api.stages import backbone_flops
 from qpnet.data.phantom import write_phantoms
+from qpnet.network.architecture import Architecture
+from qpnet.network.weights import random_backbone
 
 
 def contents(folder):
@@ -196,6 +199,11 @@ def test_help_and_the_data_package_do_not_import_jax():
     assert (
         "benchmark" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     )
+
+
+def test_the_benchmark_counts_resnet_18s_published_products():
+    architecture = Architecture("resnet18", 32, 224, 2, 1, (1, 1), 8, 1, True, False)
+    assert backbone_flops(architecture, random_backbone("resnet18", 32)) == pytest.approx(2 * 1.81e9, rel=0.01)
 
 
 def test_the_benchmark_times_the_chosen_stages(run, cli, tmp_path):
