@@ -137,7 +137,8 @@ class RBFNetwork:
         x = self.scaler.transform(x)
         self.basis = GaussianNB().fit(x, clusters)
         self.basis.var_ = np.maximum(self.basis.var_, 0.1**2)
-        self.model = LogisticRegression(C=1e4, max_iter=200).fit(self.basis.predict_proba(x), labels)
+        # Heavy rows weaken the penalty, whose own option is named differently from one scikit-learn to the next.
+        self.model = LogisticRegression(max_iter=200).fit(self.basis.predict_proba(x), labels, np.full(len(x), 1e4))
         return self
 
     def predict(self, x: np.ndarray) -> np.ndarray:
