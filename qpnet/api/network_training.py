@@ -70,7 +70,7 @@ def network_fitter(dataset: Dataset, settings: Settings, devices: Devices) -> Fi
         fitted = fit_network(job, settings, folder, loop.start)
         return fitted._replace(details=fitted.details | details)
 
-    # An unfinished run from before stride 32 had settings of its own cannot go on under them.
+    # A stride-32 run that began without the coarse recipe has other shapes, so it must not resume under it.
     return Fitter({"weights": fingerprint(backbone)} | ({} if recipe.warm else {"recipe": "coarse"}), fit)
 
 

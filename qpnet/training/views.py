@@ -21,7 +21,7 @@ AT_ONCE = 32
 
 
 def open_views(job: Job, settings: DataSettings) -> Inputs | None:
-    """Row v·N + n is view v of the n-th of the N training images. Every seed and model gets the same views."""
+    """Row v·N + n is view v of the n-th of the N training images. Runs on one split share their views."""
     dataset = job.dataset
     count = min(MOST_PIXELS // (len(job.train) * job.architecture.image_size**2), MOST_VIEWS)
     if not job.recipe.frozen_epochs or count < LEAST_VIEWS or fewest_images(dataset) >= FEW_IMAGES:
